@@ -1,0 +1,40 @@
+"""Onward makes a PyTorch training run finish, and finish with the right weights."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from onward.errors import Halt, UsageError
+from onward.policy import Policy
+
+if TYPE_CHECKING:
+    from onward.checkpoint.loading import load
+    from onward.guard.step import Step
+    from onward.loop.cursor import Position
+    from onward.randomness import seed
+    from onward.run import Run
+    from onward.state import State
+
+__version__ = "0.1.0"
+__all__ = ["Halt", "Policy", "Position", "Run", "State", "Step", "UsageError", "load", "seed"]
+
+# Imported on first use, so that commands which need no tensors start without torch.
+_HOMES = {
+    "Position": "onward.loop.cursor",
+    "Run": "onward.run",
+    "State": "onward.state",
+    "Step": "onward.guard.step",
+    "load": "onward.checkpoint.loading",
+    "seed": "onward.randomness",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onward' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
