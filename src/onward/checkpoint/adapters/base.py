@@ -1,0 +1,155 @@
+"""What every adapter does, and the adapters for simple objects."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from onward import nested, randomness, units
+from onward.checkpoint import shards
+from onward.checkpoint.edits import Edit, carry
+from onward.checkpoint.tree import revive
+
+# A notebook enters a second Run with the same objects. What the first one's training changed is not an edit.
+_LEFT_BY_EARLIER_RUN: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+class Adapter:
+    """Any object with `state_dict` and `load_state_dict`."""
+
+    kind = "object"
+
+    def __init__(self, name: str, target: Any) -> None:
+        self.name = name
+        self.target = target
+
+    def state(self) -> Any:
+        """What `onward.load` returns. It may refer to live tensors."""
+        return self.target.state_dict()
+
+    def notes(self) -> dict[str, Any]:
+        """What else an exact resume needs."""
+        return {}
+
+    def differences(self, state: Any, notes: dict[str, Any]) -> list[str]:
+        """Why the stored state does not fit."""
+        return []
+
+    def restore(self, state: Any, notes: dict[str, Any], edits: list[Edit], *, entering: bool) -> None:
+        """On `entering` the run, code that leads up to the checkpoint's place has yet to run again."""
+        self.target.load_state_dict(revive(state))
+
+    def mark(self) -> Any:
+        """The small part of the state that the code at an epoch's head must see again. None if there is none."""
+        return None
+
+    def return_to(self, mark: Any, edits: list[Edit]) -> None:
+        self.restore(mark, {}, edits, entering=False)
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
+        """Tensors that must stay finite, each with whether ranks may hold the same."""
+        return iter(())
+
+    def close(self) -> None:
+        pass
+
+
+class Editable(Adapter):
+    """An object with settings that the script declares and that training also changes."""
+
+    declared: Any
+
+    def settings(self) -> Any:
+        raise NotImplementedError
+
+    def carry(self, before: Any, now: Any, stored: Any) -> Any:
+        return carry(before, now, stored, [])
+
+    def declare(self) -> None:
+        self.declared = self.settings()
+        if self.target in _LEFT_BY_EARLIER_RUN:
+            declared, left = _LEFT_BY_EARLIER_RUN[self.target]
+            self.declared = self.carry(left, self.declared, declared)
+
+    def close(self) -> None:
+        _LEFT_BY_EARLIER_RUN[self.target] = self.declared, self.settings()
+
+
+class StateAdapter(Adapter):
+    kind = "state"
+
+    def __init__(self, name: str, target: Any) -> None:
+        super().__init__(name, target)
+        self._declared = nested.clone(target.state_dict())
+
+    def notes(self) -> dict[str, Any]:
+        return {"declared": list(self._declared)}
+
+    def restore(self, state: Any, notes: dict[str, Any], edits: list[Edit], *, entering: bool) -> None:
+        live, values = self.target.state_dict(), revive(state)
+        for key, value in self._declared.items():
+            if key not in values and key not in notes.get("declared", ()):  # added to the script since
+                values[key] = nested.clone(value)
+        for key, held in live.items():
+            # An optimizer may hold this very tensor.
+            learnt = isinstance(held, torch.Tensor) and held.requires_grad and held.is_leaf
+            if learnt and getattr(values.get(key), "shape", None) == held.shape:
+                held.detach().copy_(values[key].detach())
+                values[key] = held
+        self.target.load_state_dict(values)
+
+    def mark(self) -> Any:
+        return nested.clone(self.state())
+
+
+class GeneratorAdapter(Adapter):
+    kind = "generator"
+
+    def state(self) -> Any:
+        return randomness.state_of(self.target)
+
+    def restore(self, state: Any, notes: dict[str, Any], edits: list[Edit], *, entering: bool) -> None:
+        if isinstance(state, torch.Tensor) and state.shape != self.state().shape:
+            return  # it was another kind of device's, and a change of device is reported by itself
+        randomness.set_state_of(self.target, revive(state))
+
+    def mark(self) -> Any:
+        return self.state()
+
+
+class ScalerAdapter(Adapter):
+    kind = "scaler"
+
+    def restore(self, state: Any, notes: dict[str, Any], edits: list[Edit], *, entering: bool) -> None:
+        if state:  # a disabled scaler's state is empty, which an enabled one refuses
+            super().restore(state, notes, edits, entering=entering)
+
+
+class TensorAdapter(Adapter):
+    kind = "tensor"
+
+    def state(self) -> Any:
+        return self.target.detach()
+
+    def differences(self, state: Any, notes: dict[str, Any]) -> list[str]:
+        return [f"{self.name}: {problem}"] if (problem := misfit(state, self.target)) else []
+
+    def restore(self, state: Any, notes: dict[str, Any], edits: list[Edit], *, entering: bool) -> None:
+        if state.shape == self.target.shape:
+            with torch.no_grad():
+                self.target.copy_(shards.laid_out_like(state, self.target))
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
+        if self.target.requires_grad:
+            yield self.name, self.target, True
+
+
+def misfit(stored: Any, live: Any) -> str:
+    if not isinstance(stored, torch.Tensor | shards.Sharded) or not isinstance(live, torch.Tensor):
+        return ""
+    if stored.shape != live.shape:
+        return f"stored {units.shape(stored.shape)}, now {units.shape(live.shape)}"
+    return f"stored as {stored.dtype}, now {live.dtype}".replace("torch.", "") if stored.dtype != live.dtype else ""

@@ -1,0 +1,50 @@
+"""Plain weights, for programs that know nothing of Onward."""
+
+from __future__ import annotations
+
+import io
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from onward import units
+from onward.checkpoint import loading, tensor_file
+from onward.errors import UsageError
+
+
+def export_weights(source: Path, out: Path, which: str, name: str | None) -> str:
+    """Returns what was done. `out` is replaced only by a whole file."""
+    if out.suffix not in (".safetensors", ".pt", ".pth", ".bin") or out.is_dir():
+        raise UsageError(f"{out} must be a file whose name ends in .safetensors, or in .pt for torch.load.")
+    if out.resolve().parent.joinpath("manifest.json").exists() and out.name.startswith(("state.", "rank-")):
+        raise UsageError(f"{out} is part of a checkpoint. Choose another name.")
+    stored = loading.choose(source, which)
+    modules = [key for key, notes in stored.state.get("notes", {}).items() if notes["kind"] == "module"]
+    name = name or (modules[0] if len(modules) == 1 else "model")
+    if name not in modules:
+        raise UsageError(
+            f"{source} has no module named {name!r}. Choose with --name: {', '.join(modules) or 'there is none'}."
+        )
+    weights = stored.state["tracked"][name]
+    if out.suffix == ".safetensors":
+        for key, value in weights.items():
+            if not isinstance(value, torch.Tensor) or value.is_sparse or value.dtype not in tensor_file.DTYPE_CODES:
+                raise UsageError(f"{name}.{key} is nothing that safetensors can hold. Export to a .pt file.")
+        data = tensor_file.blocks({key: value.contiguous() for key, value in weights.items()})
+    else:
+        buffer = io.BytesIO()
+        torch.save(weights, buffer)
+        data = [buffer.getbuffer()]
+    draft = out.with_name(f".{out.name}.partial")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        written = tensor_file.write_synced(draft, data)["bytes"]
+        draft.replace(out)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise UsageError(
+            f"{out} cannot be written: {error.strerror}. It needs {units.size(sum(map(len, data)))}."
+        ) from None
+    return f"Wrote {name} at {stored.checkpoint} to {out} ({units.size(written)})."

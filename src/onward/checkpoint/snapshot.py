@@ -1,0 +1,41 @@
+"""One rank's part of a checkpoint, in memory."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from onward.checkpoint import tensor_file
+from onward.checkpoint.tree import Encoder
+
+
+def part_name(rank: int) -> str:
+    return f"rank-{rank}" if rank else "state"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    facts: dict[str, Any]
+    """For the manifest."""
+    files: dict[str, list[memoryview]]
+
+    @classmethod
+    def take(cls, state: Any, facts: dict[str, Any], rank: int = 0, borrowed: Collection[Any] = ()) -> Snapshot:
+        """Tensors in `borrowed` are referred to and not copied: rank 0 holds the same."""
+        encoder = Encoder(borrowed=borrowed)
+        text = json.dumps({"tree": encoder.encode(state), "offsets": encoder.offsets}, separators=(",", ":"))
+        part = part_name(rank)
+        return cls(
+            facts,
+            {f"{part}.json": [memoryview(text.encode())], f"{part}.safetensors": tensor_file.blocks(encoder.tensors)},
+        )
+
+    @property
+    def step(self) -> int:
+        return int(self.facts["step"])
+
+    @property
+    def byte_count(self) -> int:
+        return sum(len(view) for views in self.files.values() for view in views)

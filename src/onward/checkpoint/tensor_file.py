@@ -1,0 +1,86 @@
+"""Writes the safetensors format, which the safetensors library reads back.
+
+The library's own writer hides the errno that tells a full disk from a broken one, and cannot checksum as it goes.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from onward.record.layout import sync_file
+
+DTYPE_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+_BLOCK = 1 << 22
+
+
+def blocks(tensors: Mapping[str, torch.Tensor]) -> list[memoryview]:
+    """The file's bytes, as views of the contiguous CPU tensors."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    data, offset = [], 0
+    # The widest types go first, so that each tensor is aligned without padding.
+    for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
+        span = [offset, offset + tensor.nbytes]
+        header[key] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+        offset = span[1]
+        if tensor.numel():
+            data.append(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [memoryview(len(text).to_bytes(8, "little") + text), *data]
+
+
+def _batched(views: Iterable[memoryview]) -> Iterator[memoryview]:
+    """Joins small tensors and cuts large ones: each system call costs the trainer a hand-over of the GIL."""
+    small = bytearray()
+    for view in views:
+        if len(view) < _BLOCK // 16:
+            small += view
+            if len(small) < _BLOCK:
+                continue
+            view = view[:0]
+        if small:
+            yield memoryview(small)
+            small = bytearray()
+        for start in range(0, len(view), _BLOCK):
+            yield view[start : start + _BLOCK]
+    if small:
+        yield memoryview(small)
+
+
+def write_synced(
+    path: Path, views: Iterable[memoryview], progress: Callable[[], None] = lambda: None
+) -> dict[str, Any]:
+    """Returns the file's entry for a manifest."""
+    digest, length = xxhash.xxh3_128(), 0
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        for block in _batched(views):
+            digest.update(block)
+            length += len(block)
+            while block:  # a short write is not an error, but the next one may be
+                block = block[os.write(descriptor, block) :]
+            progress()
+        sync_file(descriptor)
+    finally:
+        os.close(descriptor)
+    return {"bytes": length, "xxh3_128": digest.hexdigest()}

@@ -1,0 +1,152 @@
+"""Finding, verifying and removing checkpoints, without opening their tensors."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from onward import units
+from onward.errors import Halt
+from onward.record.layout import Folder, sync_folder
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+PARTIAL, TRASH, DAMAGED = ".partial-", ".trash-", "damaged-"
+_LARGEST_MANIFEST = 1 << 26
+_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+
+
+class Damaged(Exception):
+    """A checkpoint is not as it was written. The message says how."""
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    step: int
+    serial: int
+    """Orders those of one step, such as before and after an epoch's tail."""
+    path: Path
+
+    def __str__(self) -> str:
+        return f"step {self.step:,}"
+
+
+def name_for(step: int, serial: int) -> str:
+    return f"step-{step:09d}" + (f".{serial}" if serial else "")
+
+
+def find(folder: Folder) -> list[Checkpoint]:
+    """Published checkpoints, whole or not, oldest first."""
+    found = []
+    for shelf in folder.shelves():
+        with suppress(FileNotFoundError, NotADirectoryError):
+            for name in os.listdir(shelf):
+                if (match := _NAME.fullmatch(name)) and not (shelf / name).is_file():
+                    found.append(Checkpoint(int(match[1]), int(match[2] or 0), shelf / name))
+    return sorted(found)
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    rest = {key: value for key, value in manifest.items() if key != "checksum"}
+    return xxhash.xxh3_128_hexdigest(json.dumps(rest, sort_keys=True).encode())
+
+
+def seal(facts: dict[str, Any]) -> bytes:
+    manifest = {"format": FORMAT, **facts}
+    return json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1).encode() + b"\n"
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        with open(path / MANIFEST, "rb") as file:
+            manifest = json.loads(file.read(_LARGEST_MANIFEST))
+    except OSError as error:
+        raise _unreadable(MANIFEST, error) from None
+    except (ValueError, RecursionError):
+        raise Damaged(f"{MANIFEST} is not valid JSON") from None
+    if not isinstance(manifest, dict) or manifest.get("checksum") != _checksum(manifest):
+        raise Damaged(f"{MANIFEST} does not match its checksum")
+    if manifest.get("format") != FORMAT:
+        raise Halt(f"{path} has format {manifest.get('format')}, and this Onward reads {FORMAT}. Upgrade Onward.")
+    files = manifest.get("files")
+    if not isinstance(files, dict) or any(Path(name).name != name for name in files):
+        raise Damaged(f"{MANIFEST} has no usable list of files")
+    return manifest
+
+
+def readable(folder: Folder) -> list[tuple[Checkpoint, dict[str, Any]]]:
+    """The checkpoints whose manifest is whole, with it, oldest first."""
+    found = []
+    for checkpoint in find(folder):
+        with suppress(Damaged):
+            found.append((checkpoint, read_manifest(checkpoint.path)))
+    return found
+
+
+def _unreadable(name: str, error: OSError) -> Damaged:
+    return Damaged(
+        f"{name} is missing" if isinstance(error, FileNotFoundError) else f"{name} cannot be read ({error.strerror})"
+    )
+
+
+def verify_file(path: Path, manifest: dict[str, Any], name: str) -> None:
+    expected = manifest["files"].get(name)
+    if expected is None:
+        raise Damaged(f"{MANIFEST} does not list {name}")
+    digest = xxhash.xxh3_128()
+    try:
+        with open(path / name, "rb", buffering=0) as file:
+            if (length := os.fstat(file.fileno()).st_size) != expected["bytes"]:
+                raise Damaged(f"{name} has {units.count(length, 'byte')} instead of {expected['bytes']:,}")
+            block = memoryview(bytearray(min(length + 1, 1 << 20)))
+            while got := file.readinto(block):
+                digest.update(block[:got])
+    except OSError as error:
+        raise _unreadable(name, error) from None
+    if digest.hexdigest() != expected["xxh3_128"]:
+        raise Damaged(f"{name} does not match its checksum")
+
+
+def verify(path: Path) -> dict[str, Any]:
+    manifest = read_manifest(path)
+    for name in manifest["files"]:
+        verify_file(path, manifest, name)
+    return manifest
+
+
+def size_of(manifest: dict[str, Any]) -> int:
+    return sum(file["bytes"] for file in manifest["files"].values())
+
+
+def remove(path: Path) -> None:
+    """Renames first, so that a kill half-way does not leave what looks like a damaged checkpoint."""
+    trash = path.with_name(TRASH + path.name)
+    shutil.rmtree(trash, ignore_errors=True)
+    try:
+        os.rename(path, trash)
+        sync_folder(path.parent)
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)  # a full disk can refuse even a rename
+    shutil.rmtree(trash, ignore_errors=True)
+
+
+def set_aside(path: Path) -> None:
+    """Keeps a damaged checkpoint for inspection, where it is not mistaken for a usable one."""
+    target = path.with_name(DAMAGED + path.name)
+    shutil.rmtree(target, ignore_errors=True)
+    with suppress(OSError):
+        os.rename(path, target)
+
+
+def sweep(shelf: Path, *prefixes: str) -> None:
+    for prefix in prefixes:
+        for path in shelf.glob(prefix + "*"):
+            shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,67 @@
+"""Each event is one line in the journal and, if it matters to a person, one message on the terminal."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from onward import units
+from onward.record.layout import Folder
+from onward.record.lines import AppendLog, Record
+
+
+def write_stderr(text: str) -> None:
+    """A closed terminal or a full disk under stderr must not end training, nor change the exit code."""
+    with suppress(OSError, ValueError, AttributeError):
+        if sys.stderr is sys.__stderr__ and sys.stderr is not None:
+            # Unbuffered, since Python exits with 120 if text is stuck in the buffer.
+            os.write(2, text.encode(sys.stderr.encoding, "backslashreplace"))
+        else:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+
+def say(message: str) -> None:
+    write_stderr(f"onward: {units.printable(message)}\n")
+
+
+class Journal:
+    """Every rank has one. Events that all ranks know of are recorded by the first; `own` ones by whoever saw them."""
+
+    def __init__(self, folder: Folder, rank: int = 0, world: int = 1) -> None:
+        self._log = AppendLog(folder.journal)
+        self._rank, self._world = rank, world
+        self._said: set[str] = set()
+        self.listener: Callable[[Record], None] | None = None
+        """Hears of each event even if the disk is full."""
+
+    def record(self, event: str, message: str = "", *, own: bool = False, aloud: bool = True, **facts: Any) -> None:
+        if self._rank and not own:
+            return
+        if own and self._world > 1:
+            facts["rank"] = self._rank
+            message = message and f"Rank {self._rank}: {message}"
+        if message:
+            facts["message"] = message
+            if aloud:
+                say(message)
+        record = {"time": round(time.time(), 3), "event": event, **facts}
+        self._log.append(record)
+        if self.listener is not None:
+            self.listener(record)
+
+    def once(self, topic: str, event: str, message: str, **facts: Any) -> None:
+        """For a condition that would otherwise be reported at each epoch or step."""
+        if topic not in self._said:
+            self._said.add(topic)
+            self.record(event, message, **facts)
+
+    def sync(self) -> None:
+        self._log.sync()
+
+    def close(self) -> None:
+        self._log.close()

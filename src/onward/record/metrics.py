@@ -1,0 +1,77 @@
+"""metrics.jsonl: the numbers that the user logged, once each."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from onward.record import lines
+from onward.record.lines import AppendLog, Record
+
+
+def _is_metrics(record: Record) -> bool:
+    return isinstance(record.get("step"), int) and isinstance(record.get("metrics"), dict)
+
+
+class Metrics:
+    def __init__(self, path: Path, *, writes: bool = True) -> None:
+        self._path = path
+        self._writes = writes
+        self._log = AppendLog(path)
+        self._last_step, self._at_last_step = -1, 0
+        self.latest: dict[str, float | str] = {}
+
+    def append(self, step: int, epoch: int, values: Mapping[str, float]) -> None:
+        stored = {name: lines.number(value) for name, value in values.items()}
+        self.latest.update(stored)
+        self._at_last_step = self._at_last_step + 1 if step == self._last_step else 1
+        self._last_step = step
+        if self._writes:
+            self._log.append({"step": step, "epoch": epoch, "time": round(time.time(), 3), "metrics": stored})
+
+    def mark(self, step: int) -> dict[str, Any]:
+        """What a checkpoint must hold for `rewind`. An epoch's tail and the next batch log at the same step."""
+        return {"latest": dict(self.latest), "at_step": self._at_last_step if step == self._last_step else 0}
+
+    def rewind(self, step: int, mark: Mapping[str, Any]) -> None:
+        """Drops what was logged after the mark, so that replayed steps replace their records. Needs no free space."""
+        self.latest = dict(mark["latest"])
+        self._last_step, self._at_last_step = step, mark["at_step"]
+        if not self._writes:
+            return
+        self._log.close()
+        waiting = [record for record in self._log.unwritten() if record["step"] < step]
+        self._log = AppendLog(self._path)
+        with suppress(OSError):
+            offsets = []
+            for offset, record in lines.read_backward(self._path):
+                if _is_metrics(record):
+                    if record["step"] < step:
+                        break
+                    offsets.append((offset, record["step"]))
+            for kept, (offset, record_step) in enumerate(reversed(offsets)):
+                if record_step > step or kept == self._at_last_step:
+                    os.truncate(self._path, offset)
+                    break
+        self._log.append(*waiting)
+
+    def sync(self) -> None:
+        self._log.sync()
+
+    def close(self) -> None:
+        self._log.close()
+
+
+def since(path: Path, step: int) -> list[Record]:
+    """The records from `step` on, oldest first, without reading the rest of the file."""
+    found = []
+    for _, record in lines.read_backward(path):
+        if _is_metrics(record):
+            if record["step"] < step:
+                break
+            found.append(record)
+    return found[::-1]

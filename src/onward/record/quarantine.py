@@ -1,0 +1,110 @@
+"""The samples and batches that a run has set aside, and the budget for them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from onward import units
+from onward.errors import Halt
+from onward.policy import Policy
+from onward.record.layout import Folder
+from onward.record.ledger import Entry, Ledger, release, standing_entries
+from onward.record.lines import Record
+
+
+def describe(entry: Entry) -> str:
+    if entry.index is None or entry.name.startswith("batch "):
+        return entry.name
+    return f"sample {entry.index:,}" + ("" if entry.name == str(entry.index) else f" ({entry.name})")
+
+
+class Quarantine:
+    def __init__(self, folder: Folder, policy: Policy, *, writes: bool = True) -> None:
+        self._folder, self._policy = folder, policy
+        self.ledger = Ledger(folder.quarantine, writes=writes)
+        self.news: list[Entry] = []
+        """Found by this rank, and not yet told to the others."""
+        self.entries: list[Entry] = []
+        self._excluded_from: dict[str, dict[str, int]] = {}
+        self._by_step: dict[int, list[Entry]] = {}
+        self._reindex()
+
+    def _reindex(self) -> None:
+        self.entries, self._excluded_from, self._by_step = [], {}, {}
+        for entry in [*standing_entries(self.ledger.records), *self.news]:
+            self._index(entry)
+
+    def _index(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self._by_step.setdefault(entry.step, []).append(entry)
+        if entry.key is not None:
+            # The loop's body saw a sample that failed in the step, so in a replay it must see it again.
+            first = entry.step + (entry.stage == "step")
+            keys = self._excluded_from.setdefault(entry.source, {})
+            keys[entry.key] = min(first, keys.get(entry.key, first))
+
+    def excluded(self, source: str) -> dict[str, int]:
+        """For each key, the step from which it is no longer loaded."""
+        return self._excluded_from.get(source, {})
+
+    def found_in_step(self, step: int, call: int, rank: int) -> list[Entry]:
+        found = self._by_step.get(step, ())
+        return [entry for entry in found if entry.stage == "step" and entry.call <= call and entry.rank == rank]
+
+    def knows(self, source: str, name: str) -> bool:
+        return any(entry.source == source and entry.name == name for entry in self.entries)
+
+    def add(self, entries: Sequence[Entry], dataset_size: int) -> str:
+        """Returns a sentence on the budget, or halts if they would overdraw it."""
+        if self._policy.strict:
+            found = units.some([f"{describe(entry)} {entry.reason}" for entry in entries])
+            raise Halt(
+                f"Halted at step {entries[0].step:,}, as the policy is strict: {found}. Mend that, then run again."
+            )
+        source = entries[0].source
+        held = {entry.key or entry.name: entry for entry in [*self.entries, *entries] if entry.source == source}
+        budget = self._policy.quarantine_budget(dataset_size)
+        if len(held) > budget:
+            raise Halt(
+                f"Halted at step {entries[0].step:,}: {len(held):,} samples are bad, and only {budget:,} may be set "
+                f"aside. That is a fault in the data, not bad luck.\n{summarise(held.values())}\nMend the data and "
+                f"run `onward quarantine {self._folder.path} --clear`, or raise Policy(quarantine_share=...); then "
+                "run again."
+            )
+        self.news += entries
+        for entry in entries:
+            self._index(entry)
+        return f"That is {len(held):,} of the {budget:,} that may be set aside."
+
+    def commit(self, news_by_rank: Iterable[Sequence[Entry]]) -> None:
+        """Makes every rank's finds durable. Called on all ranks at once."""
+        own, self.news = self.news, []
+        found = [entry for news in news_by_rank for entry in news]
+        self.ledger.add(*(entry.record() for entry in found))
+        for entry in found:
+            if entry not in own:
+                self._index(entry)
+
+    def release(self, entries: Iterable[Entry]) -> None:
+        self.ledger.add(*map(release, entries))
+        self._reindex()
+
+    def adopt(self, records: Iterable[Record]) -> None:
+        self.ledger.adopt(records)
+        self._reindex()
+
+
+def summarise(entries: Iterable[Entry]) -> str:
+    """The commonest reasons. Those that differ only in numbers and paths count as one."""
+    examples: dict[str, Entry] = {}
+    counts: Counter[str] = Counter()
+    for entry in entries:
+        kind = re.sub(r"\S*/\S*|-?\d[\d,.]*", "#", entry.reason)
+        examples.setdefault(kind, entry)
+        counts[kind] += 1
+    return "\n".join(
+        f"  {count:,} like {describe(examples[kind])}, which {examples[kind].reason}"
+        for kind, count in counts.most_common(5)
+    )
