@@ -1,0 +1,214 @@
+"""What every feed offers to the loop and to the guard."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from onward import randomness, units
+from onward.errors import Halt
+from onward.feed.failure import Failure
+from onward.policy import Policy
+from onward.ranks import Ranks
+from onward.record.journal import Journal
+from onward.record.ledger import Entry
+from onward.record.pulse import Phase, Pulse
+from onward.record.quarantine import Quarantine, describe
+
+_RETRIES_ALOUD = 20
+
+
+class Interrupted(Exception):
+    """A signal arrived while the feed was waiting. The batch was not taken."""
+
+
+@dataclass(frozen=True)
+class Label:
+    name: str
+    index: int | None = None
+    key: str | None = None
+    """What it is known by in later epochs."""
+
+
+@dataclass
+class Delivery:
+    """A batch, and the means to take it apart."""
+
+    batch: Any
+    feed: Feed
+    label: Callable[[], Label]
+    count: int | None = None
+    """How many samples it has, where that is known."""
+    full_count: int | None = None
+    """How many it would have without the quarantine."""
+    samples: Callable[[], list[Any] | None] = lambda: None
+    sample_label: Callable[[int], Label] = lambda slot: Label(str(slot))
+    collate: Callable[[list[Any]], Any] = lambda samples: samples
+    others: Callable[[], Iterator[Delivery]] = lambda: iter(())
+    """A few other batches of the source, the same ones in every replay."""
+
+
+@dataclass
+class Services:
+    """What the feeds of one run share."""
+
+    policy: Policy
+    journal: Journal
+    quarantine: Quarantine
+    pulse: Pulse
+    ranks: Ranks
+    stopping: Callable[[], bool]
+    seed: int = 0
+    memory: dict[str, Any] = field(default_factory=dict)
+    """What must outlive an epoch. It is stored in checkpoints."""
+    worker_cap: int | None = None
+    slowest_load: float = 0.0
+    retries: int = 0
+    restored_since_load: bool = False
+    careful_step: int | None = None
+    """A step at which the process has died twice."""
+
+
+class Feed:
+    """One pass over one source. Nothing is loaded before the first `take`."""
+
+    def __init__(self, services: Services, epoch: int, part: int) -> None:
+        self.services = services
+        self.epoch, self.part = epoch, part
+        self.source_id = str(part)
+        self.step = 0
+        self.length: int | None = None
+        """Batches in the pass, if known."""
+        self._seed = randomness.derive(services.seed, epoch, part)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What tells this dataset from another."""
+        raise NotImplementedError
+
+    def bookmark(self) -> dict[str, Any]:
+        """The place after the last batch taken. Later batches do not alter it."""
+        raise NotImplementedError
+
+    def seek(self, bookmark: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def dataset_size(self) -> int:
+        """What the quarantine's budget is a share of."""
+        raise NotImplementedError
+
+    def _next(self) -> Delivery | None:
+        """None for a batch that was set aside whole. Raises StopIteration at the end."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def take(self, group: int, step: int) -> list[Delivery] | None:
+        """The batches of one step, or None if the pass is over."""
+        self.step = step
+        taken = []
+        try:
+            for _ in range(group):
+                taken.append(self._next())
+        except StopIteration:
+            if not taken:
+                return None
+        return [delivery for delivery in taken if delivery is not None]
+
+    def _draws(self, *position: int) -> int:
+        return randomness.derive(self._seed, self.services.ranks.rank, *position)
+
+    def _note_inexact(self, reason: str) -> None:
+        message = f"This run will not match an unbroken one bit for bit: {reason}."
+        self.services.journal.once(reason, "inexact", message, step=self.step, reason=reason)
+
+    def _set_aside(self, found: Sequence[tuple[Label, str]], others: int) -> None:
+        services = self.services
+        entries = [
+            Entry(
+                label.index, label.name, self.step, reason, "load", self.source_id, label.key, rank=services.ranks.rank
+            )
+            for label, reason in found
+            if label.key is not None or not services.quarantine.knows(self.source_id, label.name)
+        ]
+        budget = services.quarantine.add(entries, self.dataset_size()) if entries else ""
+        rest = f"its batch trains with the other {others:,}" if others else "its batch is passed over"
+        for entry in entries:
+            message = f"Step {self.step:,}: {describe(entry)} {entry.reason}. It is set aside and {rest}. {budget}"
+            facts: dict[str, Any] = {
+                "step": self.step,
+                "index": entry.index,
+                "name": entry.name,
+                "reason": entry.reason,
+            }
+            services.journal.record("quarantined", message, own=True, **facts)
+
+    def _note_recovery(self, failure: Failure) -> None:
+        """A load failed and then worked."""
+        services = self.services
+        what = f"A batch {failure.reason}" if failure.raised else f"A loader worker {failure.text}"
+        if services.policy.strict:
+            raise Halt(f"Halted at step {self.step:,}, as the policy is strict. {what}, though a retry worked.")
+        services.retries += 1
+        done = "It loaded on a retry" if failure.raised else "It was replaced, and its batch loaded"
+        more = " Further retries go to the journal only." if services.retries == _RETRIES_ALOUD else ""
+        services.journal.record(
+            "load_retried" if failure.raised else "worker_replaced",
+            f"Step {self.step:,}: {what[0].lower()}{what[1:]}. {done}; no sample is to blame.{more}",
+            own=True,
+            aloud=services.retries <= _RETRIES_ALOUD,
+            step=self.step,
+        )
+
+    def _lower_workers(self, failure: Failure, workers: int) -> None:
+        self.services.worker_cap = workers
+        cause, cure = failure.shortage_advice()
+        how = f"with {units.count(workers, 'worker')}" if workers else "in the main process"
+        message = f"Step {self.step:,}: {cause} ({failure.text}). Loading goes on {how}, with the same batches. {cure}"
+        self.services.journal.record("workers_reduced", message, own=True, step=self.step, cause=failure.shortage)
+
+
+class Outage:
+    """Waiting, with back-off, while nothing loads."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed, self._services = feed, feed.services
+        self._since: float | None = None
+        self._delay = 0.25
+
+    def wait(self, failure: Failure) -> None:
+        services, step = self._services, self._feed.step
+        patience = 0.0 if services.policy.strict else services.policy.outage_wait
+        if self._since is None and patience:
+            services.journal.record(
+                "outage",
+                f"Step {step:,}: nothing loads ({failure.text}). That looks like a storage outage, so no sample is "
+                f"set aside. Waiting for up to {units.duration(patience)}.",
+                own=True,
+                step=step,
+            )
+        self._since = self._since or time.monotonic()
+        left = self._since + patience - time.monotonic()
+        if left <= 0:
+            raise Halt(
+                f"Halted at step {step:,}: nothing has loaded for {units.duration(patience)} ({failure.text}). "
+                "No sample was set aside. Check the storage that holds the data, then run again."
+            )
+        wake = time.monotonic() + min(self._delay, left)
+        self._delay = min(30.0, 2 * self._delay)
+        while (now := time.monotonic()) < wake:
+            services.pulse.beat(Phase.WAITING)
+            if services.stopping():
+                raise Interrupted
+            time.sleep(min(0.1, wake - now))
+        services.pulse.beat(Phase.LOADING)
+
+    def end(self) -> bool:
+        """Whether there was one."""
+        if self._since is not None:
+            seconds, step = time.monotonic() - self._since, self._feed.step
+            message = f"Step {step:,}: the data loads again after {units.duration(seconds)}."
+            self._services.journal.record("outage_ended", message, own=True, step=step, seconds=round(seconds, 1))
+        return self._since is not None

@@ -1,0 +1,162 @@
+"""Feeds whose batches can be loaded in any order: map-style loaders, sequences, and functions of the step."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+from torch.utils.data import DataLoader
+
+from onward.feed import inspection, order
+from onward.feed.base import Label, Services
+from onward.feed.fetching import Fetcher
+from onward.feed.indexed import CANARIES, REFERENCES, IndexedFeed, Planned
+
+
+def _digest(keys: list[Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(repr([inspection.key_of(key) for key in keys[:8]]).encode())
+
+
+class LoaderFeed(IndexedFeed):
+    """A `DataLoader` over a map-style dataset."""
+
+    def __init__(self, loader: DataLoader[Any], services: Services, epoch: int, part: int) -> None:
+        base, self._maps = inspection.unwrap(loader.dataset)
+        super().__init__(
+            Fetcher(base, loader.collate_fn, batched=loader.batch_sampler is not None), services, epoch, part
+        )
+        self._loader = self._source = loader
+        self._size = inspection.length_of(base) or 0
+        facts = inspection.fingerprint(base)
+        self.source_id = f"{part}:{self._size}:{facts['fingerprint'] or facts['names']}"
+        inspection.set_epoch(loader, epoch)
+        self.length = inspection.length_of(loader)
+        batching = order.plain_batching(loader)
+        self._stride = batching.batch_size * order.replicas_of(loader) if batching else 0
+        self._consumed = 0
+        """Samples of this epoch that were trained on with another stride."""
+        self._expected = ""
+        self._first: list[list[Any]] = []
+
+    def fingerprint(self) -> dict[str, Any]:
+        return inspection.fingerprint(self._source.dataset)
+
+    def dataset_size(self) -> int:
+        return self._size
+
+    def _label(self, key: Any) -> Label:
+        label = inspection.label_of(self._fetcher.dataset, key)
+        return label if label.key else Label(f"batch {self._taken:,} of epoch {self.epoch:,} ({label.name})")
+
+    def _canary_keys(self) -> list[Any]:
+        size = inspection.length_of(self._source.dataset) or 0
+        return self._in_base(random.Random(self._draws(self._taken)).sample(range(size), min(size, CANARIES)))
+
+    def _workers(self) -> int:
+        cap, wanted = self.services.worker_cap, self._source.num_workers
+        if self.services.careful_step is not None and self.services.careful_step >= self.step:
+            wanted = max(wanted, 1)  # so that a sample which kills its process kills only a worker
+        return wanted if cap is None else min(cap, wanted)
+
+    def _in_base(self, keys: list[Any]) -> list[Any]:
+        for indices in self._maps:
+            keys = [[indices[one] for one in key] if isinstance(key, list) else indices[key] for key in keys]
+        return keys
+
+    def bookmark(self) -> dict[str, Any]:
+        last = _digest(self._last.keys) if self._last else self._expected
+        return {"taken": self._taken, "last": last, "stride": self._stride, "consumed": self._consumed}
+
+    def seek(self, bookmark: dict[str, Any]) -> None:
+        self._taken, self._consumed = bookmark.get("taken", 0), bookmark.get("consumed", 0)
+        self._expected = bookmark.get("last", "")
+        if self._stride and bookmark.get("stride") and bookmark["stride"] != self._stride:
+            self._consumed += self._taken * bookmark["stride"]
+            self._taken, self._expected = 0, ""
+            self._note_inexact(
+                f"a step now takes {self._stride:,} samples instead of {bookmark['stride']:,}. The epoch goes on "
+                f"after the {self._consumed:,} that it has used"
+            )
+
+    def _open_order(self, skip: int) -> Iterator[list[Any]]:
+        loader = self._source
+        owners = [loader.sampler, loader.batch_sampler]
+        batches = order.SeededOrder(lambda: order.batches_of(loader, self._consumed), owners, self._seed)
+        # The first few are kept as references for the guard: a sampler cannot be trusted to run twice at once.
+        self._first = [self._in_base(keys) for keys in itertools.islice(batches, REFERENCES + 1)]
+        unseen = max(0, skip - 1 - len(self._first))
+        batches.skip(unseen)
+        rest = itertools.chain(self._first[max(0, skip - 1) :], map(self._in_base, batches))
+        if skip and _digest(next(rest, [])) != self._expected and self._expected:
+            self._note_inexact(
+                "the sampler gave another order than before the resume, so some samples of this epoch are repeated and "
+                "some left out. Its order should depend only on set_epoch and on generators"
+            )
+        return rest
+
+    def _neighbours(self, planned: Planned) -> list[Planned]:
+        return [Planned(n, keys) for n, keys in enumerate(self._first) if n != planned.number][:REFERENCES]
+
+
+class SequenceFeed(IndexedFeed):
+    """Ready-made batches, in order."""
+
+    def __init__(self, batches: Any, services: Services, epoch: int, part: int) -> None:
+        super().__init__(Fetcher(batches, None, batched=False), services, epoch, part)
+        self.length = len(batches)
+        self.source_id = f"{part}:{self.length}:{inspection.own_fingerprint(batches)}"
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"length": self.length, "fingerprint": inspection.own_fingerprint(self._fetcher.dataset)}
+
+    def dataset_size(self) -> int:
+        return self.length or 0
+
+    def _label(self, key: Any) -> Label:
+        name = f" ({self._fetcher.dataset.name_of(key)})" if hasattr(self._fetcher.dataset, "name_of") else ""
+        return Label(f"batch {key:,}{name}", key, str(key))
+
+    def _open_order(self, skip: int) -> Iterator[list[Any]]:
+        return ([key] for key in range(skip, self.length or 0))
+
+
+@dataclass(frozen=True)
+class _ByStep:
+    function: Callable[[int], Any]
+
+    def __getitem__(self, step: int) -> Any:
+        return self.function(step)
+
+
+class FunctionFeed(IndexedFeed):
+    """`get_batch(step)`. It is called once for each batch of a group, with other random draws each time."""
+
+    def __init__(self, function: Callable[[int], Any], services: Services, step: int, group: int) -> None:
+        super().__init__(Fetcher(_ByStep(function), None, batched=False), services, 0, 0)
+        self._group, self._taken, self._function = group, step * group, function
+        self.source_id = "function"
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"fingerprint": inspection.own_fingerprint(self._function)}
+
+    def seek(self, bookmark: dict[str, Any]) -> None:
+        """The step says it all."""
+
+    def dataset_size(self) -> int:
+        return self._taken
+
+    def _label(self, key: Any) -> Label:
+        return Label(f"the batch of step {key:,}")
+
+    def _canary_keys(self) -> list[Any]:
+        return [step for step in (self.step - 1, self.step + 1, self.step + 2) if step >= 0]
+
+    def _open_order(self, skip: int) -> Iterator[list[Any]]:
+        return ([number // self._group] for number in itertools.count(skip))
+
+    def _neighbours(self, planned: Planned) -> list[Planned]:
+        return [Planned(step * self._group, [step]) for step in self._canary_keys()]

@@ -1,0 +1,39 @@
+"""Choosing the feed for a source."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from onward.errors import UsageError
+from onward.feed.base import Feed, Services
+from onward.feed.by_key import FunctionFeed, LoaderFeed, SequenceFeed
+from onward.feed.stream import StreamFeed
+
+
+def is_function(source: Any) -> bool:
+    return callable(source) and not isinstance(source, Iterable) and not hasattr(source, "__getitem__")
+
+
+def open_feed(source: Any, services: Services, *, epoch: int, part: int, step: int, group: int) -> Feed:
+    # A subclass with an `__iter__` of its own does more than load, so it has to be iterated as it is.
+    if isinstance(source, DataLoader) and type(source).__iter__ is DataLoader.__iter__:
+        if isinstance(source.dataset, IterableDataset):
+            return StreamFeed(source, source, services, epoch, part)
+        return LoaderFeed(source, services, epoch, part)
+    if is_function(source):
+        return FunctionFeed(source, services, step, group)
+    if not isinstance(source, str | bytes | Mapping):
+        indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__") and not isinstance(source, Iterable)
+        if indexable or isinstance(source, Sequence | torch.Tensor | np.ndarray):
+            return SequenceFeed(source, services, epoch, part)
+        if isinstance(source, Iterable):
+            return StreamFeed(source, None, services, epoch, part)
+    raise UsageError(
+        f"Batches cannot be taken from a {type(source).__name__}. Give a DataLoader, a sequence of batches, "
+        "another iterable or, to run.steps, a function of the step."
+    )
