@@ -1,0 +1,74 @@
+"""The kinds of thing that go wrong in a step."""
+
+from __future__ import annotations
+
+import enum
+import traceback
+from dataclasses import dataclass
+
+import torch
+
+from onward.errors import one_line
+from onward.guard.bounds import OutOfRange
+
+_OUT_OF_MEMORY = ("out of memory", "DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
+_RUINED_DEVICE = (
+    "CUDA error",
+    "HIP error",
+    "device-side assert",
+    "illegal memory access",
+    "CUBLAS_STATUS_EXECUTION_FAILED",
+    "CUDNN_STATUS_EXECUTION_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR",
+    "uncorrectable ECC",
+    "NCCL error",
+    "NCCL communicator was aborted",
+)
+
+
+class Kind(enum.Enum):
+    NON_FINITE = enum.auto()
+    ERROR = enum.auto()
+    MEMORY = enum.auto()
+    ELSEWHERE = enum.auto()
+    """Another rank failed."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    text: str
+    """Completes "sample 12 ..."."""
+    error: Exception | None = None
+    in_gradient: bool = False
+
+    @classmethod
+    def of(cls, error: Exception) -> Fault:
+        if is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)  # its frames hold the very tensors that did not fit
+            return cls(Kind.MEMORY, f"runs out of memory ({one_line(error)[:160]})", error)
+        return cls(
+            Kind.ERROR,
+            error.predicate if isinstance(error, OutOfRange) else f"raises {one_line(error).rstrip('.')}",
+            error,
+        )
+
+    def resembles(self, other: Fault) -> bool:
+        if isinstance(self.error, OutOfRange) or isinstance(other.error, OutOfRange):
+            return isinstance(self.error, IndexError | RuntimeError) and isinstance(
+                other.error, IndexError | RuntimeError
+            )
+        return self.kind is other.kind and type(self.error) is type(other.error)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(mark in str(error) for mark in _OUT_OF_MEMORY)
+
+
+def ruins_device(error: BaseException) -> bool:
+    """After such an error the device can be neither examined nor saved from, until the process ends."""
+    if not isinstance(error, RuntimeError) or is_out_of_memory(error):
+        return False
+    return isinstance(error, torch.AcceleratorError) or any(mark in str(error) for mark in _RUINED_DEVICE)

@@ -1,0 +1,118 @@
+"""What an examined step leaves behind, and running that step again under a debugger."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from onward import nested, randomness
+from onward.checkpoint import loading, store, tree
+from onward.checkpoint.snapshot import Snapshot
+from onward.errors import UsageError
+from onward.guard.parts import Part
+from onward.guard.trial import uncompiled
+from onward.ranks import Ranks
+from onward.record import catalog
+from onward.record.journal import say
+from onward.record.layout import Folder
+from onward.record.lines import AppendLog, read
+
+_MOST_KEPT = 20
+_LARGEST_BATCH = 1 << 28
+
+
+def leave(folder: Folder, batch: Any, random: Any, position: dict[str, int], decisions: int) -> Path | None:
+    """Best effort: a batch that is too large or holds objects is left out, since a replay loads it again."""
+    name = catalog.name_for(position["step"], 0) + (f"-rank-{position['rank']}" if position["rank"] else "")
+    if (folder.reproductions / name).exists():
+        return folder.reproductions / name
+    state = {"random": random, "position": position}
+    with suppress(UsageError):
+        measure = tree.Encoder(copy=False)
+        measure.encode(batch, ("batch",))
+        if measure.byte_count <= _LARGEST_BATCH:
+            state["batch"] = batch
+    snapshot = Snapshot.take({"tracked": state, "decisions": decisions}, {"step": position["step"]})
+    free = store.Disk.under(folder.path).free
+    if free is not None and free < 4 * snapshot.byte_count:  # checkpoints need the room more
+        return None
+    if store.publish(folder.reproductions, name, snapshot, Ranks(alone=True)):
+        return None
+    # The first ones stay: they tell how it began.
+    for old in sorted(folder.reproductions.glob("step-*"))[_MOST_KEPT // 2 : -_MOST_KEPT // 2]:
+        shutil.rmtree(old, ignore_errors=True)
+    return folder.reproductions / name
+
+
+@dataclass
+class Replay:
+    """Trains up to the examined step in a scratch folder, so the run itself is not touched."""
+
+    step: int
+    call: int
+    stored: dict[str, Any]
+    scratch: tempfile.TemporaryDirectory[str]
+    exact: bool
+    """False if every checkpoint from before the step is gone."""
+
+    @classmethod
+    def prepare(cls, path: Path) -> Replay:
+        try:
+            state = loading.read(path).state
+            position = state["tracked"]["position"]
+        except (catalog.Damaged, KeyError) as error:
+            raise UsageError(
+                f"ONWARD_REPLAY is {path}, which is not one of a run's reproductions/ ({error})."
+            ) from None
+        run = Folder(path.resolve().parent.parent)
+        usable = [checkpoint for checkpoint, manifest in catalog.readable(run) if manifest["resumable"]]
+        earlier = [checkpoint for checkpoint in usable if checkpoint.step <= position["step"]]
+        scratch = tempfile.TemporaryDirectory(prefix="onward-replay-")
+        copy = Folder(Path(scratch.name))
+        copy.checkpoints.mkdir()
+        for checkpoint in earlier or usable[:1]:
+            (copy.checkpoints / checkpoint.path.name).mkdir()
+            for file in checkpoint.path.iterdir():
+                os.symlink(file.resolve(), copy.checkpoints / checkpoint.path.name / file.name)
+        for target, records in (
+            (copy.quarantine, list(read(run.quarantine))),
+            (copy.course, list(read(run.course))[: state["decisions"]]),
+        ):
+            log = AppendLog(target)
+            log.append(*records)
+            log.close()
+        if not earlier:
+            say(f"No checkpoint from before step {position['step']:,} is left, so its batch meets later weights.")
+        return cls(position["step"], position["call"], state["tracked"], scratch, bool(earlier))
+
+    def is_due(self, step: int, call: int) -> bool:
+        return step >= self.step and call == self.call
+
+    def run(self, loss_fn: Callable[[Any], Any], parts: list[Part]) -> NoReturn:
+        """Unguarded, so the error reaches the debugger with the user's frames alive."""
+        batches = [part.batch for part in parts]
+        if not self.exact and "batch" in self.stored:
+            devices = [array.device for _, array in nested.arrays(batches) if isinstance(array, torch.Tensor)]
+            stored = nested.map_leaves(
+                lambda leaf: leaf.to(devices[0]) if isinstance(leaf, torch.Tensor) else leaf, self.stored["batch"]
+            )
+            batches = stored if self.stored["position"]["group"] else [stored]
+            randomness.restore(self.stored["random"])
+        say(f"Replaying step {self.step:,} without the guard.")
+        with uncompiled(), torch.autograd.set_detect_anomaly(True):
+            for batch in batches:
+                result = loss_fn(batch)
+                loss = result[0] if isinstance(result, tuple) else result
+                loss.backward()
+                if not loss.isfinite():
+                    raise FloatingPointError(f"The loss of step {self.step:,} is {loss.item()}.")
+        say(f"Step {self.step:,} raised nothing and its loss is finite. The run's folder is unchanged.")
+        raise SystemExit(0)

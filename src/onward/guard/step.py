@@ -1,0 +1,201 @@
+"""`run.step`: the one place that decides whether an update is applied."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from onward.checkpoint.adapters.optimizer import OptimizerAdapter
+from onward.errors import UsageError
+from onward.feed.base import Delivery
+from onward.guard.faults import Fault, Kind
+from onward.guard.parts import Member, Part, Split, joined_aux
+from onward.guard.recovery import Case, Recovery
+from onward.guard.trial import Bench, Outcome, RanksOutOfStep, Reduction, Trial
+from onward.guard.watch import Watch
+
+Clip = float | Callable[[list[torch.Tensor]], Any] | None
+
+
+class Step(NamedTuple):
+    """If `applied` is false, no weight has changed, and `loss` may be NaN and `aux` None."""
+
+    loss: float
+    aux: Any
+    grad_norm: float
+    """Before clipping."""
+    applied: bool
+
+
+_NOT_APPLIED = Step(math.nan, None, math.nan, False)
+
+
+class Guard:
+    def __init__(self, bench: Bench, watch: Watch, recovery: Recovery) -> None:
+        self._bench, self._watch, self._recovery = bench, watch, recovery
+        self._scaler = next(iter(bench.tracked.of_kind("scaler")), None)
+        self._ordered: dict[str, tuple[list[int], list[torch.Tensor]]] = {}
+        self._deliveries: list[Delivery] = []
+        self._step = self._calls = 0
+        self._grouped = False
+        self.latest: Step | None = None
+        # cuDNN's dropout has a state that no checkpoint can hold. Setting the generator's makes it start afresh.
+        self._resets_dropout = any(
+            isinstance(module, torch.nn.RNNBase) and module.dropout and next(module.parameters()).is_cuda
+            for adapter in bench.tracked.modules
+            for module in adapter.target.modules()
+        )
+
+    def begin(self, step: int, deliveries: list[Delivery], *, grouped: bool) -> None:
+        """The loop's body is about to get these batches."""
+        self._step, self._deliveries, self._grouped, self._calls = step, deliveries, grouped, 0
+        for optimizer in self._bench.tracked.optimizers:
+            optimizer.spent = False
+        if self._resets_dropout:
+            torch.cuda.set_rng_state(torch.cuda.get_rng_state())
+
+    @property
+    def was_called(self) -> bool:
+        """In the present step."""
+        return self._calls > 0
+
+    def _optimizer(self, chosen: Any) -> OptimizerAdapter:
+        tracked = self._bench.tracked.optimizers
+        if chosen is None and len(tracked) == 1:
+            return tracked[0]
+        for adapter in tracked:
+            if adapter.target is chosen or adapter.name == chosen:
+                return adapter
+        if chosen is not None or not tracked:
+            raise UsageError(
+                "run.step needs a tracked optimizer, as in Run(directory, dict(model=model, optimizer=optimizer))."
+            )
+        names = " and ".join(adapter.name for adapter in tracked)
+        raise UsageError(f"{names} are all tracked. Say which to step, as in run.step(loss_fn, batch, optimizer=...).")
+
+    def _parameters(self, optimizer: OptimizerAdapter) -> list[torch.Tensor]:
+        """In the model's order, as a plain loop has them: the order of the sum decides the norm's last bits."""
+        sizes = [len(group["params"]) for group in optimizer.target.param_groups]
+        if self._ordered.get(optimizer.name, (None,))[0] != sizes:
+            places = {id(p): place for place, p in enumerate(self._bench.tracked.parameters().values())}
+            held = [parameter for group in optimizer.target.param_groups for parameter in group["params"]]
+            self._ordered[optimizer.name] = sizes, sorted(held, key=lambda p: places.get(id(p), len(places)))
+        return self._ordered[optimizer.name][1]
+
+    def _members(self, batch: Any, split: Split | None) -> tuple[list[Member], bool]:
+        deliveries = self._deliveries
+        own = next((delivery for delivery in deliveries if delivery.batch is batch), None)
+        if own is None and self._grouped and isinstance(batch, list) and len(batch) == len(deliveries):
+            return [Member(n, one, deliveries[n], split) for n, one in enumerate(batch)], True
+        return [Member(0, batch, own or (None if self._grouped else deliveries[0]), split)], False
+
+    def step(
+        self,
+        loss_fn: Callable[[Any], Any],
+        batch: Any,
+        clip: Clip,
+        reduction: Reduction,
+        split: Split | None,
+        chosen: Any,
+    ) -> Step:
+        if reduction not in ("mean", "sum") and not callable(reduction):
+            raise UsageError(f"reduction={reduction!r}: choose 'mean', 'sum', or a function that weighs a part.")
+        optimizer = self._optimizer(chosen)
+        if isinstance(optimizer.target, torch.optim.LBFGS):
+            raise UsageError("LBFGS calls the loss by itself. Step it by hand inside run.batches, not with run.step.")
+        call, self._calls = self._calls, self._calls + 1
+        if self._watch.trouble is not None:
+            return _NOT_APPLIED
+        scaler = self._scaler if self._scaler is not None and self._scaler.is_enabled() else None
+        trial = Trial(self._bench, loss_fn, reduction, optimizer.target, self._parameters(optimizer), scaler)
+        case = Case(trial, *self._members(batch, split), self._step, call, self._watch.course.limit_at(self._step))
+        optimizer.spent = True
+        try:
+            self._recovery.prepare(case, loss_fn)
+            self.latest = self._settle(case, clip)
+        except RanksOutOfStep as error:
+            self._recovery.leave_word(case, error.fault)
+            raise
+        return self.latest
+
+    def _settle(self, case: Case, clip: Clip) -> Step:
+        trial, ranks = case.trial, self._bench.ranks
+        while True:
+            parts = case.parts()
+            if ranks.any(not parts):
+                return _NOT_APPLIED
+            outcome = trial.run(parts)
+            spike = outcome.fault is None and self._watch.is_spike(case.call, outcome.loss)
+            forward_fault = outcome.fault is not None and not outcome.fault.in_gradient
+            failed, failed_forward, spiked = ranks.highest([outcome.fault is not None, forward_fault, spike])
+            if not failed:
+                self._recovery.passed(case)
+                return self._apply(case, parts, outcome, clip, spike=bool(spiked))
+            if trial.scaler is not None:
+                if not failed_forward and self._overflowed(trial, parts):
+                    return Step(outcome.loss, self._aux(case, parts, outcome), outcome.norm, False)
+                trial.scaler._per_optimizer_states.clear()  # it allows one unscaling for each update
+            fault = outcome.fault or Fault(Kind.ELSEWHERE, "fails on another rank")
+            del outcome
+            trial.undo()
+            if not self._recovery.recover(case, fault):
+                return _NOT_APPLIED
+
+    def _overflowed(self, trial: Trial, parts: list[Part]) -> bool:
+        """A scaler's ordinary overflow goes away at a low scale. It then ends as in a plain loop."""
+        assert trial.scaler is not None
+        if trial.scaler.get_scale() <= self._bench.min_scale:
+            return False
+        trial.undo()
+        if self._bench.ranks.any(trial.run(parts, low_scale=True).fault is not None):
+            return False
+        trial.scaler.update()
+        trial.optimizer.zero_grad()
+        return True
+
+    def _apply(self, case: Case, parts: list[Part], outcome: Outcome, clip: Clip, *, spike: bool) -> Step:
+        trial = case.trial
+        applied = self._watch.accepts(case.step, case.call, outcome.loss, outcome.norm, spike=spike)
+        if not applied:
+            if trial.scaler is not None:
+                trial.scaler._per_optimizer_states.clear()
+            trial.undo()
+            return Step(outcome.loss, self._aux(case, parts, outcome), outcome.norm, False)
+        if callable(clip):
+            clip(trial.parameters)
+        elif clip and outcome.norm_tensor is not None:
+            _clip(trial.parameters, clip, outcome.norm_tensor)
+        if trial.scaler is None:
+            trial.optimizer.step()
+        else:
+            trial.scaler.step(trial.optimizer)
+            trial.scaler.update()
+        torch.clear_autocast_cache()  # under an outer autocast block, the cast weights would go stale
+        self._recovery.last_healthy[case.call] = [parts[0].batch]
+        return Step(outcome.loss, self._aux(case, parts, outcome), outcome.norm, True)
+
+    @staticmethod
+    def _aux(case: Case, parts: list[Part], outcome: Outcome) -> Any:
+        if len(parts) == 1 and not case.grouped:
+            return outcome.aux[0]
+        by_member: list[Any] = [None] * len(case.members)
+        triples = zip(parts, outcome.aux, outcome.weights, strict=False)
+        for member, found in itertools.groupby(triples, key=lambda triple: triple[0].member):
+            if made := [triple for triple in found if triple[1] is not None]:
+                own_parts, values, weights = map(list, zip(*made, strict=True))
+                summed = all(weight == 1 for weight in weights)
+                shares = weights if summed else [weight / (sum(weights) or 1) for weight in weights]
+                by_member[member] = joined_aux(values, own_parts, shares)
+        return by_member if case.grouped else by_member[0]
+
+
+def _clip(parameters: list[torch.Tensor], most: float, norm: torch.Tensor) -> None:
+    sparse = [p.grad for p in parameters if p.grad is not None and p.grad.is_sparse]
+    for gradient in sparse:
+        gradient.mul_((most / (norm + 1e-6)).clamp(max=1.0))
+    dense = [p for p in parameters if p.grad is not None and not p.grad.is_sparse] if sparse else parameters
+    torch.nn.utils.clip_grads_with_norm_(dense, most, norm)

@@ -1,0 +1,220 @@
+"""One try at a step: forward, backward and checks, with the means to undo it. It never updates a weight."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from onward.checkpoint import shards
+from onward.checkpoint.tracked import Tracked
+from onward.errors import Explained, UsageError
+from onward.guard.bounds import BoundsCheck
+from onward.guard.buffers import Buffers
+from onward.guard.faults import Fault, Kind, ruins_device
+from onward.guard.parallel import Parallel
+from onward.guard.parts import Part
+from onward.ranks import PeerLost, Ranks
+from onward.record.pulse import Pulse
+
+Reduction = str | Callable[[Any], Any]
+
+
+class RanksOutOfStep(RuntimeError):
+    """This rank failed between two collectives, where it can neither go on nor tell the others."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(f"The batch {fault.text}, at a point where the other ranks cannot be told.")
+        self.fault = fault
+
+
+@dataclass
+class Outcome:
+    fault: Fault | None = None
+    loss: float = math.nan
+    norm: float = math.nan
+    norm_tensor: torch.Tensor | None = None
+    aux: list[Any] = field(default_factory=list)
+    weights: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Bench:
+    """What the trials of all steps share."""
+
+    tracked: Tracked
+    buffers: Buffers
+    parallel: Parallel
+    ranks: Ranks
+    pulse: Pulse
+    min_scale: float
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Hooks and checks do not reach into compiled code."""
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+class Trial:
+    def __init__(
+        self,
+        bench: Bench,
+        loss_fn: Callable[[Any], Any],
+        reduction: Reduction,
+        optimizer: torch.optim.Optimizer,
+        parameters: list[torch.Tensor],
+        scaler: torch.amp.GradScaler | None,
+    ) -> None:
+        self._bench, self._loss_fn, self._reduction = bench, loss_fn, reduction
+        self.optimizer, self.parameters, self.scaler = optimizer, parameters, scaler
+        bench.buffers.save()
+        self.mark = bench.tracked.mark_step()
+        self._flags = bench.parallel.flags()
+
+    def undo(self) -> None:
+        self.optimizer.zero_grad()
+        self._bench.buffers.restore()
+        self._bench.tracked.return_to(self.mark)
+        self._bench.parallel.set_flags(self._flags)
+
+    def _divisors(self, parts: list[Part]) -> list[float]:
+        """Divided, not multiplied: `loss / n` is what a plain loop does, and has other bits."""
+        if len(parts) == 1 or self._reduction == "sum":
+            return [1.0] * len(parts)
+        sizes = [float(self._reduction(part.batch)) if callable(self._reduction) else part.size for part in parts]
+        total = sum(sizes)
+        return [total / size if size else math.inf for size in sizes]
+
+    def _forward(self, batch: Any) -> tuple[torch.Tensor, Any]:
+        result = self._loss_fn(batch)
+        loss, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            found = (
+                f"a tensor of shape {tuple(loss.shape)}"
+                if isinstance(loss, torch.Tensor)
+                else f"a {type(loss).__name__}"
+            )
+            raise UsageError(
+                f"loss_fn returned {found}. It must return the loss as a tensor of one element, or (loss, aux)."
+            )
+        return loss, aux
+
+    def run(self, parts: list[Part], *, low_scale: bool = False) -> Outcome:
+        """For all ranks together. If one rank fails, all get a fault."""
+        bench, ranks = self._bench, self._bench.ranks
+        divisors = self._divisors(parts)
+        if bench.parallel.sharded:  # each pass is a collective, so all ranks make as many
+            idle = ranks.highest([len(parts)])[0] - len(parts)
+            parts, divisors = parts + parts[:1] * idle, divisors + [math.inf] * idle
+        outcome, total = Outcome(weights=[1 / divisor for divisor in divisors]), None
+        self.optimizer.zero_grad()
+        for number, (part, divisor) in enumerate(zip(parts, divisors, strict=True), 1):
+            last = number == len(parts)
+            collective = ranks.world > 1 and (last or bench.parallel.sharded)
+            if divisor == math.inf and ranks.world == 1 and (total is not None or not last):
+                outcome.aux.append(None)  # it weighs nothing, and its mean loss may well be 0/0
+                continue
+            with bench.parallel.forward(last=last):
+                loss = None
+                if outcome.fault is None:
+                    with self._catching(
+                        outcome, collective=ranks.world > 1 and not bench.parallel.survives_forward_error
+                    ):
+                        loss, aux = self._forward(part.batch)
+                        outcome.aux.append(aux)
+                        bench.parallel.finished_forward()
+                if loss is None:
+                    bench.parallel.stand_in()
+                if collective and ranks.any(outcome.fault is not None):
+                    bench.parallel.abandon_forward()
+                    return Outcome(outcome.fault or Fault(Kind.ELSEWHERE, "fails on another rank"))
+                if loss is not None:
+                    with self._catching(outcome, collective=collective):
+                        loss = loss if divisor == 1 else loss / divisor
+                        self._backward(loss, low_scale)
+                        total = loss.detach() if total is None else total + loss.detach()
+        if outcome.fault is None and total is not None:
+            self._judge(outcome, total, low_scale)
+        return outcome
+
+    def probe(self, parts: list[Part], *, backward: bool = True) -> Outcome:
+        """For this rank alone, inside `Parallel.probing`. It is undone afterwards."""
+        bench = self._bench
+        backward = backward and not bench.parallel.sharded
+        outcome, total = Outcome(), None
+        with uncompiled():
+            for part, divisor in zip(parts, self._divisors(parts), strict=True):
+                if outcome.fault is not None or (divisor == math.inf and len(parts) > 1):
+                    continue
+                bench.pulse.beat()
+                bench.parallel.call_round()
+                with bench.parallel.forward(last=True):
+                    with self._catching(outcome), BoundsCheck(bench.tracked):
+                        loss = self._forward(part.batch)[0] / divisor
+                        total = loss.detach() if total is None else total + loss.detach()
+                        if backward:
+                            self._backward(loss, low_scale=True)
+                    if bench.parallel.sharded:
+                        bench.parallel.stand_in()
+                        bench.parallel.abandon_forward()
+        if outcome.fault is None and total is not None:
+            self._judge(outcome, total, low_scale=True)
+        self.undo()
+        return outcome
+
+    @contextmanager
+    def _catching(self, outcome: Outcome, *, collective: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except (Explained, PeerLost):
+            raise
+        except Exception as error:
+            if ruins_device(error):
+                raise
+            outcome.fault = Fault.of(error)
+            if collective:
+                raise RanksOutOfStep(outcome.fault) from error
+
+    def _backward(self, loss: torch.Tensor, low_scale: bool) -> None:
+        if self.scaler is not None:
+            loss = loss * self._bench.min_scale if low_scale else self.scaler.scale(loss)
+        loss.backward()
+
+    def _judge(self, outcome: Outcome, loss: torch.Tensor, low_scale: bool) -> None:
+        gradients = [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
+        if self.scaler is not None and not low_scale:
+            self.scaler.unscale_(self.optimizer)
+        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+        # The norm overflows before an optimizer's squares do, so it also catches gradients that are merely huge.
+        norm = outcome.norm_tensor = torch.nn.utils.get_total_norm(dense)
+        norm = norm.full_tensor() if shards.is_distributed(norm) else norm  # type: ignore[attr-defined]
+        if self.scaler is not None and low_scale:
+            norm = (norm / self._bench.min_scale).square().sqrt()
+        loss = loss.full_tensor() if shards.is_distributed(loss) else loss  # type: ignore[attr-defined]
+        checks = [loss, norm]
+        if (buffers := self._bench.buffers.magnitude(loss.device)) is not None:
+            checks.append(buffers)
+        if loss.is_cpu:
+            values = [check.item() for check in checks]
+        else:  # the step's one wait for the device
+            values = torch.stack([check.reshape(()).to(loss.device, torch.float32) for check in checks]).tolist()
+        outcome.loss, outcome.norm = values[:2]
+        if not math.isfinite(outcome.loss):
+            outcome.fault = Fault(Kind.NON_FINITE, f"gives {_a(outcome.loss)} loss")
+        elif not math.isfinite(values[-1]) and (flaw := self._bench.buffers.first_flaw()):
+            outcome.fault = Fault(Kind.NON_FINITE, flaw)
+        elif not math.isfinite(outcome.norm):
+            outcome.fault = Fault(Kind.NON_FINITE, f"gives {_a(outcome.norm)} gradient", in_gradient=True)
+
+
+def _a(value: float) -> str:
+    return "a NaN" if math.isnan(value) else "an infinite"

@@ -1,0 +1,284 @@
+"""One process's time with a run: putting the parts together on entry, and recording how it ended."""
+
+from __future__ import annotations
+
+import os
+import signal
+import traceback
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onward import units
+from onward.checkpoint.saver import Saver
+from onward.checkpoint.store import Disk, Store
+from onward.checkpoint.tracked import Tracked
+from onward.errors import Halt, Stopped, UsageError, one_line
+from onward.feed.base import Services
+from onward.guard.buffers import Buffers
+from onward.guard.course import Course
+from onward.guard.faults import ruins_device
+from onward.guard.parallel import Parallel
+from onward.guard.recovery import Recovery
+from onward.guard.reproduction import Replay
+from onward.guard.step import Guard
+from onward.guard.trial import Bench, RanksOutOfStep
+from onward.guard.watch import Watch
+from onward.loop.iterators import Iterators
+from onward.loop.keeper import Keeper
+from onward.loop.passes import Passes
+from onward.loop.progress import Glance, Progress
+from onward.loop.rollback import Rollbacks
+from onward.loop.safe_point import SafePoint
+from onward.loop.settings import Settings
+from onward.loop.signals import Signals
+from onward.ranks import PeerLost, Ranks
+from onward.record.journal import Journal
+from onward.record.layout import Folder, Lock, make_folder
+from onward.record.ledger import Ledger
+from onward.record.metrics import Metrics
+from onward.record.pulse import Phase, Pulse
+from onward.record.quarantine import Quarantine
+
+_LOST_CONTACT = (
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "Read error",
+    "Broken pipe",
+    "DistBackendError",
+)
+
+
+class Attempt:
+    def __init__(self, directory: Path, objects: Mapping[str, Any], settings: Settings) -> None:
+        with ExitStack() as stack:
+            self._stack = stack
+            self._assemble(directory, objects, settings)
+            try:
+                self.resumed = self.keeper.enter()
+                self._store.open()
+                self._warn_at_start()
+            except BaseException as error:
+                self._record_ending(error)
+                raise
+            self._signals.install()
+            self._stack = stack.pop_all()
+
+    def _assemble(self, directory: Path, objects: Mapping[str, Any], settings: Settings) -> None:
+        self._ranks = ranks = Ranks()
+        self.tracked = tracked = Tracked(objects)
+        self._stack.callback(tracked.close)
+        replay = Replay.prepare(Path(path)) if (path := os.environ.get("ONWARD_REPLAY")) else None
+        if replay is not None:
+            self._stack.callback(replay.scratch.cleanup)
+            directory, settings = Path(ranks.from_first(replay.scratch.name)), replace(settings, spare=None)
+        self._folder, self._settings, policy = Folder(directory), settings, settings.policy
+        self._journal = journal = Journal(self._folder, ranks.rank, ranks.world)
+        self._hold_folder()
+        self._pulse = pulse = Pulse()
+        pulse.connect(ranks.rank, directory=str(directory), world=ranks.world)
+        journal.listener = pulse.relay
+        pulse.orders = _common_orders(ranks.gather(pulse.orders))
+        self.metrics = metrics = Metrics(self._folder.metrics, writes=ranks.first)
+        quarantine = Quarantine(self._folder, policy, writes=ranks.first)
+        course = Course(Ledger(self._folder.course, writes=ranks.first))
+        self._progress = Progress(enabled=settings.progress and ranks.first)
+        self._signals = Signals(aloud=ranks.first, before_sudden_exit=self._note_sudden_exit)
+        self._parallel = parallel = Parallel(tracked, ranks)
+        for close in (journal, metrics, quarantine.ledger, course.ledger, self._progress, parallel):
+            self._stack.callback(close.close)
+        self._stack.callback(self._signals.remove)
+
+        services = Services(policy, journal, quarantine, pulse, ranks, lambda: bool(self._signals.received))
+        services.careful_step = pulse.orders.get("careful", {}).get("step")
+        self._store = Store(self._folder, settings.keep, settings.spare, Ranks())  # the writer thread votes apart
+        self._store.progress = pulse.beat
+        self.watch = watch = Watch(tracked, course, policy, journal, ranks)
+        saver = Saver(self._store, journal, metrics)
+        self.keeper = keeper = Keeper(self._folder, settings, tracked, saver, metrics, services, watch, parallel)
+        bench = Bench(tracked, Buffers(tracked), parallel, ranks, pulse, policy.min_scale)
+        recovery = Recovery(bench, watch, quarantine, policy, journal, self._folder)
+        recovery.position, recovery.replay = lambda: keeper.cursor.position._asdict(), replay
+        recovery.compiled = any(module.is_compiled() for module in tracked.modules)
+        self.guard = Guard(bench, watch, recovery)
+        rollbacks = Rollbacks(self._folder, keeper, self._store, tracked, watch, services)
+        point = SafePoint(keeper, watch, rollbacks, self._signals, self._progress, settings, services, self._glance)
+        self.passes = Passes(point, self.guard, tracked, check_bounds=not recovery.compiled)
+        self.iterators = Iterators(point, self.passes, tracked, bench.buffers)
+
+    def _hold_folder(self) -> None:
+        path, refusal = self._folder.path, ""
+        if self._ranks.first:
+            try:
+                make_folder(path)
+                lock = Lock(self._folder.trainer_lock)
+                if (obstacle := lock.acquire()) is not None:
+                    message = f"{path} cannot be locked ({obstacle}), so make sure that only one trainer uses it."
+                    self._journal.record("warning", message)
+                self._stack.callback(lock.release)
+            except OSError as error:
+                refusal = f"{path} cannot be made a run's folder: {error.strerror}. Choose another."
+            except UsageError as error:
+                refusal = str(error)
+        if refusal := self._ranks.from_first(refusal):
+            raise UsageError(refusal)
+
+    def _warn_at_start(self) -> None:
+        settings, record = self._settings, self._journal.record
+        for name in self.tracked.strays():
+            message = (
+                f"{name} trains parameters that no tracked object holds. They are saved, but buffers beside them are "
+                "not: track their module."
+            )
+            record("warning", message)
+        if self._parallel.inexact:
+            reason = self._parallel.inexact
+            record("inexact", f"A resume will not match an unbroken run bit for bit: {reason}.", reason=reason)
+        each = self.keeper.expected_bytes + self.tracked.expected_optimizer_bytes()
+        count = settings.keep + 1 + (settings.best is not None)  # a new one is whole before an old one goes
+        disk = Disk.under(self._folder.path)
+        held = sum(file.stat().st_size for file in self._folder.checkpoints.glob("*/*") if file.is_file())
+        if disk.free is not None and disk.free + held < count * each:
+            then = "the spare will be used" if settings.spare else "fewer will be kept"
+            message = (
+                f"The disk {disk.mount} has {units.size(disk.free)} free, and the {count} checkpoints that may be on "
+                "it at once need "
+                f"about {units.size(count * each)}, so {then}. Free {units.size(count * each - disk.free - held)}, or "
+                "lower keep=."
+            )
+            record("warning", message, free=disk.free, needed=count * each)
+
+    def _glance(self) -> Glance:
+        cursor, saver, loops = self.keeper.cursor, self.keeper.saver, self.iterators
+        place = f"step {cursor.step:,}" + (f" of {loops.goal:,}" if loops.kind == "steps" else "")
+        if loops.kind == "epochs":
+            place = f"epoch {min(cursor.epoch + 1, loops.goal):,} of {loops.goal:,}, {place}"
+        latest = self.guard.latest
+        numbers = {"loss": 0.0} | self.metrics.latest | {"loss": latest.loss} if latest else self.metrics.latest
+        saved = "nothing saved" if saver.safe_step is None else f"saved at step {saver.safe_step:,}"
+        return Glance(
+            place,
+            cursor.step,
+            loops.share_done(),
+            numbers,
+            saved + (" (saves are failing)" if saver.last.failures else ""),
+        )
+
+    @property
+    def rolling_back(self) -> bool:
+        return self.watch.trouble is not None or self.iterators.abandoning
+
+    def log(self, values: dict[str, float]) -> None:
+        keeper, best = self.keeper, self._settings.best
+        if self.rolling_back or (keeper.target is not None):  # abandoned, or recorded by an earlier attempt
+            return
+        self.metrics.append(keeper.cursor.step, keeper.cursor.epoch, values)
+        if self.passes.in_body and "loss" in values:
+            self.passes.logged_loss = values["loss"]
+        if best is None or best.metric not in values or not self._ranks.first:
+            return
+        if best.improves(values[best.metric], keeper.best):
+            keeper.best, keeper.best_is_unsaved = values[best.metric], True
+            optimizers = self.tracked.optimizers
+            about_to_change = self.passes.in_body and optimizers and not any(one.spent for one in optimizers)
+            if self._ranks.world > 1 or not (about_to_change or not self.iterators.kind):
+                keeper.request = "best"
+            elif not self.tracked.flaws():  # no safe point will see these weights, so they are kept as they are
+                self.iterators.finish_broken_loop()
+                keeper.save("best", resumable=False)
+
+    def leave(self, error: BaseException | None) -> None:
+        self._signals.deferring = True
+        with self._stack:
+            try:
+                if error is None:
+                    self._finish()
+                else:
+                    self._break_off(error)
+            except BaseException as ending:
+                self._record_ending(ending)
+                raise
+            self._record_ending(error)
+
+    def _finish(self) -> None:
+        keeper, patience = self.keeper, self._settings.policy.disk_wait
+        self.iterators.finish()
+        self._signals.deferring = True
+        if keeper.flush(patience, until_signal=True):
+            return
+        if number := self._ranks.highest([self._signals.received])[0]:
+            raise Stopped(number, saved=False)
+        raise Halt(
+            f"Training is done, but its result could not be saved in {units.duration(patience)}: "
+            f"{keeper.saver.trouble} Then run again."
+        )
+
+    def _break_off(self, error: BaseException) -> None:
+        self.iterators.abandon()
+        self._signals.deferring = True
+        saver, number = self.keeper.saver, self._signals.received
+        if isinstance(error, Stopped):
+            if not self.keeper.flush(self._settings.policy.stop_wait):
+                raise Stopped(error.signal_number, saved=False) from None
+            return
+        with suppress(Exception):
+            saver.wait(None if self._ranks.world == 1 or isinstance(error, Halt) else 5)  # the others may be gone
+        if number and isinstance(error, RuntimeError) and "DataLoader worker" in str(error):
+            raise Stopped(number) from None  # the signal also reached the workers of a validation loader
+
+    def _note_sudden_exit(self) -> None:
+        self._pulse.note(ending="stopped")
+        message = f"Stopped at once. {self._what_is_safe()}"
+        self._journal.record("stopped", message, step=self.keeper.cursor.step, signal="SIGINT", saved=False)
+
+    def _what_is_safe(self) -> str:
+        step = self.keeper.saver.safe_step
+        return "Nothing is saved." if step is None else f"Step {step:,} is saved; the same command resumes from there."
+
+    def _record_ending(self, error: BaseException | None) -> None:
+        self._progress.close()
+        record, place = self._journal.record, self.keeper.cursor.position._asdict()
+        if error is None:
+            ending = "finished"
+            record(ending, **place)
+        elif isinstance(error, Stopped):
+            ending, name = "stopped", signal.Signals(error.signal_number).name
+            lost = "" if error.saved else f" Step {place['step']:,} could not be saved: {self.keeper.saver.trouble}"
+            record(ending, f"Stopped by {name}.{lost} {self._what_is_safe()}", **place, signal=name, saved=error.saved)
+        elif isinstance(error, SystemExit | KeyboardInterrupt):
+            ending = "exited"
+            record("stopped", **place, signal=None, saved=False)
+        elif isinstance(error, Halt):
+            ending = "halted"
+            record(ending, str(error), aloud=False, **place)
+        else:
+            ending = _kind_of(error, self._ranks.world)
+            trace = "".join(traceback.format_exception(error))[-8000:]
+            record("crashed", own=True, **place, kind=ending, error=one_line(error), traceback=trace)
+        self._pulse.note(ending=ending, error=one_line(error) if error else "", saved=self.keeper.saver.safe_step)
+        self._pulse.beat(Phase.ENDED)
+
+
+def _common_orders(by_rank: list[dict[str, Any]]) -> dict[str, Any]:
+    """Each machine has its own supervisor, and only the one that saw the crash may know what to do about it."""
+    orders: dict[str, Any] = {"save_at": max(one.get("save_at", -1) for one in by_rank)}
+    if careful := [one["careful"] for one in by_rank if "careful" in one]:
+        step = max(one["step"] for one in careful)
+        deaths = [death for one in careful if one["step"] == step for death in one["deaths"]]
+        orders["careful"] = {"step": step, "deaths": deaths}
+    return orders
+
+
+def _kind_of(error: BaseException, world: int) -> str:
+    """A supervisor restarts all but "usage" and "bug"."""
+    if isinstance(error, UsageError):
+        return "usage"
+    if isinstance(error, PeerLost) or (world > 1 and any(mark in one_line(error) for mark in _LOST_CONTACT)):
+        return "peer"
+    if isinstance(error, RanksOutOfStep):
+        return "ranks"
+    if ruins_device(error):
+        return "device"
+    return "worker" if isinstance(error, RuntimeError) and "DataLoader worker (pid" in str(error) else "bug"

@@ -1,0 +1,154 @@
+"""One pass over a source: a safe point, a batch, the user's body, and again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+from onward.checkpoint.tracked import Tracked
+from onward.errors import Halt
+from onward.feed.base import Delivery, Feed, Interrupted
+from onward.feed.sources import open_feed
+from onward.guard.bounds import FIRST_STEPS, BoundsCheck
+from onward.guard.step import Guard
+from onward.loop.safe_point import SafePoint
+from onward.record.ledger import Entry
+from onward.record.pulse import Phase
+
+_BODY = -1
+"""In place of a call of `run.step`, when the process died in a body that steps by hand."""
+
+
+class Passes:
+    def __init__(self, point: SafePoint, guard: Guard, tracked: Tracked, *, check_bounds: bool) -> None:
+        self._point, self._guard, self._tracked, self._check_bounds = point, guard, tracked, check_bounds
+        self._keeper, self._watch, self._services = point.keeper, point.watch, point.services
+        self._half_read: Any = None
+        self.length: int | None = None
+        self.in_body = False
+        self.logged_loss: float | None = None
+
+    def over(self, source: Any, group: int, until: float = math.inf) -> Generator[Any, None, bool]:
+        """Returns True if the source ran out, and False at `until` or after a rollback."""
+        keeper, services = self._keeper, self._services
+        self._tracked.observe()
+        place = keeper.cursor if keeper.target is None else keeper.target.cursor
+        if keeper.target is not None:
+            services.seed = keeper.target.stored.state["run"]["seed"]
+        self._refuse_reuse(source)
+        feed = open_feed(source, services, epoch=place.epoch, part=place.part or 0, step=place.step, group=group)
+        try:
+            keeper.check_dataset(feed)
+            if keeper.target is not None:
+                keeper.arrive()
+            cursor = keeper.cursor
+            feed.step, self.length = cursor.step, feed.length and -(-feed.length // group)
+            if cursor.bookmark is not None:
+                feed.seek(cursor.bookmark)
+            while cursor.step < until or self._watch.trouble is not None:
+                if not self._point.reach():
+                    return False
+                try:
+                    deliveries = self._take(feed, group)
+                except Interrupted:
+                    continue
+                if deliveries is None:
+                    self._half_read = None
+                    return True
+                try:
+                    if deliveries and not self._watch.course.steps_over(cursor.step):
+                        yield from self._body(deliveries, group)
+                finally:
+                    cursor.step, cursor.batch, cursor.bookmark = cursor.step + 1, cursor.batch + 1, feed.bookmark()
+                    keeper.moved = True
+                if self.logged_loss is not None or services.ranks.world > 1:
+                    self._review_logged_loss(cursor.step - 1)
+            return False
+        finally:
+            feed.close()
+            services.pulse.move(Phase.OUTSIDE, *keeper.cursor.position)
+
+    def _refuse_reuse(self, source: Any) -> None:
+        """An iterator cannot be wound back, so its batches would no longer be a function of the position."""
+        if source is self._half_read:
+            raise Halt(
+                f"The source, a {type(source).__name__}, can be read only once, and the run needs it from the start "
+                "again. "
+                "Run again to go on from the last checkpoint. Better, give an object whose __iter__ starts afresh."
+            )
+        self._half_read = source if isinstance(source, Iterator) and not hasattr(source, "load_state_dict") else None
+
+    def _take(self, feed: Feed, group: int) -> list[Delivery] | None:
+        """All ranks get batches, or none does."""
+        keeper, services = self._keeper, self._services
+        ranks, quarantine, cursor = services.ranks, services.quarantine, keeper.cursor
+        services.pulse.move(Phase.LOADING, cursor.step, cursor.epoch, cursor.batch)
+        deliveries, interrupted, halt = None, False, ""
+        try:
+            deliveries = feed.take(group, cursor.step)
+            if deliveries and self._kills_body(deliveries[0]):
+                deliveries = []
+        except Interrupted:
+            interrupted = True
+        except Halt as error:
+            halt = str(error)
+        votes = [bool(quarantine.news), bool(halt), interrupted, deliveries is None, not deliveries]
+        news, halting, any_interrupted, exhausted, empty = ranks.highest(votes)
+        if news:
+            quarantine.commit(ranks.gather(quarantine.news))
+        if halting:
+            if self._watch.check_weights(cursor.step):  # this is still the safe point, so no step need be lost
+                keeper.save("halt")
+            raise Halt(max(ranks.gather(halt)))
+        if any_interrupted:
+            raise Interrupted
+        return None if exhausted else [] if empty else deliveries
+
+    def _kills_body(self, delivery: Delivery) -> bool:
+        services, step = self._services, self._keeper.cursor.step
+        quarantine, rank = services.quarantine, services.ranks.rank
+        if quarantine.found_in_step(step, _BODY, rank):
+            return True
+        # If the batch before died as well, it is not the data.
+        if step != services.careful_step or quarantine.found_in_step(step - 1, _BODY, rank):
+            return False
+        for death in services.pulse.orders["careful"]["deaths"]:
+            if death["call"] == _BODY and death["rank"] == rank:
+                label, feed, reason = delivery.label(), delivery.feed, death["reason"]
+                entry = Entry(
+                    label.index, label.name, step, reason, "step", feed.source_id, label.key, None, rank, _BODY
+                )
+                budget = quarantine.add([entry], feed.dataset_size())
+                message = (
+                    f"Step {step:,}: {label.name} {reason}. It is passed over whole; run.step would find the sample. "
+                    f"{budget}"
+                )
+                services.journal.record(
+                    "quarantined", message, own=True, step=step, index=label.index, name=label.name, reason=reason
+                )
+                return True
+        services.pulse.note(suspect={"slot": "", "call": _BODY})
+        return False
+
+    def _body(self, deliveries: list[Delivery], group: int) -> Iterator[Any]:
+        services, step = self._services, self._keeper.cursor.step
+        self._guard.begin(step, deliveries, grouped=group > 1)
+        services.pulse.beat(Phase.STEPPING)
+        careful = step == services.careful_step
+        self.in_body = True
+        try:
+            with (
+                BoundsCheck(self._tracked) if self._check_bounds and (step < FIRST_STEPS or careful) else nullcontext()
+            ):
+                yield [delivery.batch for delivery in deliveries] if group > 1 else deliveries[0].batch
+        finally:
+            self.in_body = False
+            if careful:
+                services.pulse.note(suspect=None)
+
+    def _review_logged_loss(self, step: int) -> None:
+        loss, self.logged_loss = self.logged_loss, None
+        if not self._guard.was_called and not self._services.ranks.any(loss is None) and loss is not None:
+            self._watch.stepped_by_hand(step, loss)

@@ -1,0 +1,104 @@
+"""A live bar on a terminal, and a few plain lines in a log."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from onward import units
+from onward.record.journal import say
+
+_REDRAW = 0.3
+_FIRST_LINE, _LONGEST_SILENCE = 10.0, 600.0
+
+
+@dataclass(frozen=True)
+class Glance:
+    place: str
+    step: int
+    done: float | None
+    numbers: Mapping[str, float | str]
+    saved: str
+
+
+def _is_terminal(stream: Any) -> bool:
+    try:
+        return bool(stream.isatty()) and os.environ.get("TERM") != "dumb"
+    except (AttributeError, ValueError):
+        return False
+
+
+class Progress:
+    """Drawn from the training thread, at safe points. A thread of its own would hold locks while workers fork."""
+
+    def __init__(self, *, enabled: bool) -> None:
+        self._enabled = enabled
+        self._on_terminal = _is_terminal(sys.stderr)
+        self._live: Any = None
+        self._interval = _REDRAW if self._on_terminal else _FIRST_LINE
+        self._next = time.monotonic() + self._interval
+        self._samples: deque[tuple[float, int, float | None]] = deque(maxlen=200 if self._on_terminal else 4)
+
+    def due(self, now: float) -> bool:
+        return self._enabled and (now >= self._next or not self._samples)
+
+    def show(self, now: float, glance: Glance) -> None:
+        if self._samples and glance.step < self._samples[-1][1]:  # a rollback
+            self._samples.clear()
+        self._samples.append((now, glance.step, glance.done))
+        if now < self._next:
+            return
+        if self._on_terminal:
+            with suppress(OSError):
+                self._draw(glance)
+        else:
+            share = "" if glance.done is None else f" ({glance.done:.0%})"
+            say(", ".join([glance.place + share, *self._details(glance)]))
+            self._interval = min(_LONGEST_SILENCE, 1.5 * self._interval)
+        self._next = now + self._interval
+
+    def _details(self, glance: Glance) -> list[str]:
+        numbers = list(glance.numbers.items())[:3]
+        details = [f"{name} {value if isinstance(value, str) else format(value, '.4g')}" for name, value in numbers]
+        (began, first_step, first_done), (now, step, done) = self._samples[0], self._samples[-1]
+        if step > first_step and now > began:
+            rate = (step - first_step) / (now - began)
+            details.append(f"{rate:,.{0 if rate >= 100 else 1}f} steps/s" if rate >= 1 else f"{1 / rate:,.1f} s/step")
+            if done is not None and first_done is not None and done > first_done:
+                details.append(f"{units.duration((1 - done) * (now - began) / (done - first_done))} left")
+        return [*details, glance.saved]
+
+    def _draw(self, glance: Glance) -> None:
+        from rich.console import Console, Group
+        from rich.live import Live
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        if self._live is None:
+            # The user's prints go above the bar, unless stdout is a file, where they must stay.
+            console = Console(file=sys.stderr, highlight=False, markup=False, emoji=False)
+            self._live = Live(
+                console=console, auto_refresh=False, transient=True, redirect_stdout=_is_terminal(sys.stdout)
+            )
+            self._live.start()
+            console.show_cursor(True)  # nobody could bring it back after a kill -9
+        top = Table.grid(padding=(0, 1))
+        if glance.done is None:
+            top.add_row(Text(glance.place))
+        else:
+            top.add_row(Text(glance.place), ProgressBar(1.0, glance.done, width=30), Text(f"{glance.done:.0%}"))
+        details = Text(units.printable("  ".join(self._details(glance))), style="dim")
+        self._live.update(Group(top, details), refresh=True)
+
+    def close(self) -> None:
+        live, self._live = self._live, None
+        if live is not None:
+            with suppress(OSError):
+                live.stop()
