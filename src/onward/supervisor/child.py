@@ -1,0 +1,129 @@
+"""One attempt: the trainer's process tree, from its start to the last of its descendants."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from onward.errors import UsageError
+from onward.record import lines
+from onward.record.pulse import CHANNEL, DUMP_STACKS, Reading, read_pulses
+from onward.supervisor import family, output
+from onward.supervisor.output import Log
+
+
+class Child:
+    def __init__(
+        self, command: list[str], channel: Path, orders: dict[str, Any], directory: Path | None, log: Log
+    ) -> None:
+        self._channel = channel
+        for stale in channel.iterdir():
+            stale.unlink()
+        with suppress(OSError):
+            (channel / "orders.json").write_text(json.dumps(orders))
+        environment = {"PYTHONFAULTHANDLER": "1", **os.environ, CHANNEL: str(channel)}
+        if directory is not None:
+            environment["ONWARD_DIR"] = str(directory)
+        log.tail.clear()
+        self.relays = output.relays(log)
+        self._events_read = 0
+        try:
+            # In a session of its own it gets each Ctrl-C once, from us, and not also from the terminal.
+            self.process = subprocess.Popen(
+                command,
+                stdout=self.relays[0].child_end,
+                stderr=self.relays[-1].child_end,
+                env=environment,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise UsageError(
+                f"{command[0]} cannot be run: {error.strerror}. Write, say, `onward run -- python train.py`."
+            ) from None
+        finally:
+            for relay in self.relays:
+                relay.start()
+
+    def pulses(self) -> list[Reading]:
+        return read_pulses(self._channel)
+
+    def new_events(self) -> list[dict[str, Any]]:
+        path = self._channel / "events.jsonl"
+        with suppress(OSError):
+            if path.stat().st_size > self._events_read:
+                with open(path, "rb") as file:
+                    file.seek(self._events_read)
+                    whole = file.read().rpartition(b"\n")[0]
+                self._events_read += len(whole) + bool(whole)
+                return [event for line in whole.splitlines() if (event := lines.parse(line))]
+        return []
+
+    def tree(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            root = psutil.Process(self.process.pid)
+            return [root, *root.children(recursive=True)]
+        return []
+
+    def usage(self) -> tuple[float, int]:
+        """The tree's processor time and memory. Pages that workers share with the trainer count once, nearly."""
+        seconds, memory = 0.0, 0
+        trainers = {pulse.pid for pulse in self.pulses()}
+        for process in self.tree():
+            with suppress(psutil.Error), process.oneshot():
+                seconds += sum(process.cpu_times()[:4])
+                forked = process.ppid() in trainers
+                memory += process.memory_full_info().uss if forked else process.memory_info().rss
+        return seconds, memory
+
+    def trainers(self) -> list[psutil.Process]:
+        """Those inside a `Run`."""
+        found = []
+        for pulse in self.pulses():
+            with suppress(psutil.Error):
+                process = psutil.Process(pulse.pid)
+                if "ending" not in pulse.notes and process.environ().get(CHANNEL) == str(self._channel):
+                    found.append(process)
+        return found
+
+    def pass_on(self, number: int) -> bool:
+        """Straight to the trainers if there are any: a shell or torchrun in between would cut their save short."""
+        if trainers := self.trainers():
+            family.send(trainers, number)
+        else:
+            with suppress(OSError):
+                os.killpg(self.process.pid, number)
+        return bool(trainers)
+
+    def dump_stacks(self) -> None:
+        if trainers := self.trainers():
+            family.send(trainers, DUMP_STACKS)
+        else:  # PYTHONFAULTHANDLER prints them as the process dies
+            self.pass_on(signal.SIGABRT)
+        time.sleep(0.3)
+
+    def stacks(self) -> str:
+        texts = {}
+        for path in sorted(self._channel.glob("stacks-*")):
+            with suppress(OSError):
+                texts[path.name.partition("-")[2]] = path.read_text(errors="replace").strip()[-30_000:]
+        titled = [f"Rank {rank}:\n{text}" if len(texts) > 1 else text for rank, text in texts.items() if text]
+        return "\n\n".join(titled)
+
+    def end(self, grace: float) -> int:
+        """Leaves no process behind. Returns the exit status."""
+        family.end_all(str(self._channel), grace)
+        if self.process.poll() is None:  # it cleared its environment
+            with suppress(OSError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        status = self.process.wait()
+        for relay in self.relays:
+            relay.finish()
+        return status

@@ -1,0 +1,134 @@
+"""Watching one attempt while it runs: passing signals on, and stepping in for a hang, a leak or the time limit."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+from onward import units
+from onward.record.pulse import Phase, Reading
+from onward.supervisor import family
+from onward.supervisor.child import Child
+from onward.supervisor.home import Home
+from onward.supervisor.memory import Memory
+from onward.supervisor.options import Options
+from onward.supervisor.patience import HangWatch, LeakWatch, stopping_margin
+
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGQUIT)
+OTHERS = (signal.SIGUSR2, signal.SIGTSTP, signal.SIGWINCH)
+_POLL = 0.05
+_SURVEY = 0.5
+_NAMELESS_FOR = 120.0
+_AFTER_THE_TRAINER = 20.0
+
+
+class Monitor:
+    def __init__(self, options: Options, home: Home, time_limit: float | None) -> None:
+        self._options, self._home, self._time_limit = options, home, time_limit
+        self._deadline = None if time_limit is None else time.monotonic() + time_limit
+        self._hangs = HangWatch(options.hang_timeout)
+        self._leaks, self._first_step = LeakWatch(), -1
+        self.memory = Memory()
+        self.signals: deque[int] = deque()
+        self.stop = 0
+        """The signal that ends the run, once one has come."""
+        self.out_of_time = False
+        self.hung_for = 0.0
+        self.leak = ""
+
+    def take_signals(self, child: Child | None) -> None:
+        while self.signals:
+            number = self.signals.popleft()
+            self.stop = self.stop or (number if number in STOPS else 0)
+            if number == signal.SIGTSTP:
+                tree = child.tree() if child else []
+                family.send(tree, signal.SIGSTOP)
+                os.kill(os.getpid(), signal.SIGSTOP)
+                family.send(tree, signal.SIGCONT)
+            elif child is not None:
+                for relay in child.relays if number == signal.SIGWINCH else ():
+                    relay.copy_size()
+                child.pass_on(number)
+
+    def check_time(self, child: Child | None) -> None:
+        if self._deadline is None or self._time_limit is None:
+            return
+        left = self._deadline - time.monotonic()
+        if not self.stop and left < self._time_limit / 2:
+            gap = max(self._hangs.longest.values(), default=0.0)
+            if left <= stopping_margin(self._time_limit, gap, self._home.last_save().get("seconds", 0.0)):
+                self._home.record(
+                    "time_limit", f"The time limit is {units.duration(max(0, left))} away, so the run stops here."
+                )
+                self.out_of_time = True
+                self.signals.append(signal.SIGTERM)
+        elif self.out_of_time and left <= 0 and child is not None:
+            family.send(child.tree(), signal.SIGKILL)
+
+    def watch(self, child: Child) -> None:
+        """Returns when the child has exited or hangs."""
+        began = surveyed = time.monotonic()
+        self._hangs.restart(began)
+        self._leaks, self._first_step = LeakWatch(), -1
+        self.hung_for, self.leak, lingering = 0.0, "", 0.0
+        while not self.hung_for:
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(_POLL)
+                if not (self.stop and any(map(family.is_alive, child.trainers()))):  # a shell went before its trainer
+                    return
+                time.sleep(_POLL)
+            self.take_signals(child)
+            if (now := time.monotonic()) - surveyed < _SURVEY:
+                continue
+            if now - surveyed > 10 * _SURVEY or any(relay.blocked for relay in child.relays):
+                self._hangs.excuse(now)
+            pulses = self.catch_up(child)
+            if not pulses and now - began > _NAMELESS_FOR:
+                self._home.settle_for_default()
+            self.check_time(child)
+            self._survey(child, pulses, now)
+            lingering = lingering + _SURVEY if self.stop and pulses and not child.trainers() else 0.0
+            if lingering == _AFTER_THE_TRAINER:  # a wrapper script has gone on to its next command
+                child.pass_on(self.stop)
+            surveyed = time.monotonic()
+
+    def catch_up(self, child: Child) -> list[Reading]:
+        if pulses := child.pulses():
+            self._home.move_to(Path(pulses[0].notes["directory"]))
+        for event in child.new_events():
+            self._home.tell(event)
+        return pulses
+
+    def _survey(self, child: Child, pulses: list[Reading], now: float) -> None:
+        processor, used = child.usage()
+        step = min((pulse.step for pulse in pulses if pulse.phase in (Phase.LOADING, Phase.STEPPING)), default=-1)
+        self._first_step = step if self._first_step < 0 else self._first_step
+        steps_done = max(0, step - self._first_step)
+        printed = sum(relay.byte_count for relay in child.relays)
+        # The rank that is furthest from a step decides, since the others wait for it.
+        slow = [pulse.phase for pulse in pulses if pulse.phase not in (Phase.LOADING, Phase.STEPPING)]
+        phase = slow[0] if slow else max((pulse.phase for pulse in pulses), default=Phase.OUTSIDE)
+        mark = [(pulse.pid, pulse.beats) for pulse in pulses] or printed
+        if self._home.others_at_work(working=self._hangs.working and bool(pulses)):
+            self._hangs.note_work_elsewhere(now)
+        hung = self._hangs.observe(now, mark, phase, steps_done, processor)
+        watched = any(pulse.phase != Phase.ENDED for pulse in pulses) or self._options.hang_timeout
+        if hung and watched:
+            self.hung_for = self._hangs.silence(now)
+        elif pulses and not self.leak and not self.stop:
+            self._check_memory(child, now, used, steps_done)
+
+    def _check_memory(self, child: Child, now: float, used: int, steps_done: int) -> None:
+        room, total = self.memory.room()
+        if (limit := self._options.memory_limit) is not None and limit - used < room:
+            room, total = limit - used, limit
+        save_bytes = int(self._home.last_save().get("bytes", 0)) if room < total / 2 else 0
+        if self._leaks.observe(now, used, room, total, steps_done, save_bytes) and child.trainers():
+            left = f"{units.size(max(0, room))} of {units.size(total)}"
+            self.leak = f"The trainer has grown to {units.size(used)}, and {left} is left"
+            child.pass_on(signal.SIGUSR1)

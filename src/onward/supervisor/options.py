@@ -1,0 +1,51 @@
+"""What the user asks of the supervisor."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from onward.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Options:
+    directory: Path | None = None
+    max_restarts: int = 5
+    hang_timeout: float | None = None
+    time_limit: float | None = None
+    memory_limit: int | None = None
+    notify: str | None = None
+    requeue: bool = True
+    nproc: int = 1
+    nnodes: int = 1
+    rdzv_endpoint: str | None = None
+    node_rank: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.nnodes > 1 and not self.rdzv_endpoint:
+            raise UsageError("--nnodes needs --rdzv-endpoint HOST:PORT, the same on every machine, naming the first.")
+        if self.node_rank is not None and self.node_rank >= self.nnodes:
+            raise UsageError(
+                f"--node-rank is {self.node_rank}, but with --nnodes {self.nnodes} the last is {self.nnodes - 1}."
+            )
+
+    @property
+    def distributed(self) -> bool:
+        return self.nproc > 1 or self.nnodes > 1
+
+    def launch_line(self, command: list[str]) -> list[str]:
+        """torchrun starts the ranks. Restarting stays here, where a bug can be told from a crash."""
+        if command[0].endswith(".py"):
+            command = [sys.executable, *command]
+        if not self.distributed:
+            return command
+        flags = [f"--nproc-per-node={self.nproc}", f"--nnodes={self.nnodes}", "--max-restarts=0", "--no-python"]
+        if self.nnodes == 1:
+            flags += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        elif self.node_rank is None:
+            flags += ["--rdzv-backend=c10d", f"--rdzv-endpoint={self.rdzv_endpoint}", "--rdzv-id=onward"]
+        else:
+            flags += ["--rdzv-backend=static", f"--rdzv-endpoint={self.rdzv_endpoint}", f"--node-rank={self.node_rank}"]
+        return [sys.executable, "-m", "torch.distributed.run", *flags, *command]

@@ -1,0 +1,205 @@
+"""`onward run`: one attempt after another, until the run is done or no restart would help."""
+
+from __future__ import annotations
+
+import shutil
+import signal
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from onward import units
+from onward.record.journal import say, write_stderr
+from onward.record.pulse import Phase, Reading
+from onward.supervisor import family, slurm
+from onward.supervisor.child import Child
+from onward.supervisor.home import Home
+from onward.supervisor.monitor import OTHERS, STOPS, Monitor
+from onward.supervisor.notify import Notifier
+from onward.supervisor.options import Options
+from onward.supervisor.verdicts import Ending, History, classify
+
+_LONG_LIFE = 600.0
+"""For a script that saves no checkpoint of ours, lasting this long is what counts as progress."""
+
+
+def supervise(command: list[str], options: Options) -> int:
+    """Returns the exit code."""
+    with ExitStack() as stack:
+        notifier = Notifier(options.notify)
+        stack.callback(notifier.close)
+        home = Home(command, options, notifier)
+        stack.callback(home.close)
+        if options.directory is not None:
+            home.move_to(options.directory, exclusive=True)
+        channel = _make_channel()
+        stack.callback(shutil.rmtree, channel, ignore_errors=True)
+        guardian = family.start_guardian(str(channel))
+        stack.callback(guardian.communicate)
+        limits = [limit for limit in (options.time_limit, slurm.seconds_left()) if limit]
+        monitor = Monitor(options, home, min(limits, default=None))
+        for number in (*STOPS, *OTHERS):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup is meant
+                previous = signal.signal(number, lambda received, _: monitor.signals.append(received))
+                stack.callback(signal.signal, number, previous)
+        return _Supervisor(options.launch_line(command), options, home, monitor, channel).run()
+
+
+def _make_channel() -> Path:
+    """In memory if possible, so that it works while the disk is full."""
+    with suppress(OSError):
+        if shutil.disk_usage("/dev/shm").free > 1 << 25:
+            return Path(tempfile.mkdtemp(prefix="onward-", dir="/dev/shm"))
+    return Path(tempfile.mkdtemp(prefix="onward-"))
+
+
+class _Supervisor:
+    def __init__(self, command: list[str], options: Options, home: Home, monitor: Monitor, channel: Path) -> None:
+        self._command, self._options, self._home, self._monitor, self._channel = (
+            command,
+            options,
+            home,
+            monitor,
+            channel,
+        )
+        self._history = History()
+        self._progressed = self._ever_progressed = self._uses_library = False
+
+    def run(self) -> int:
+        monitor = self._monitor
+        while True:
+            ending, stacks = self._attempt()
+            if monitor.leak and not monitor.stop and ending.kind == "stopped":
+                message = (
+                    f"{monitor.leak}: that looks like a leak. It has saved, and is restarted before the kernel kills "
+                    "it."
+                )
+                self._home.record("restarting", message, cause="leak", step=ending.step)
+                continue
+            if ending.kind != "crashed" or monitor.stop:
+                return self._conclude(ending)
+            self._history = self._history.after(ending, progressed=self._progressed)
+            delay = self._history.delay(self._options.max_restarts)
+            self._report_crash(ending, stacks, delay)
+            if delay is None:
+                return self._give_up(ending)
+            wake = time.monotonic() + delay
+            while not monitor.stop:
+                monitor.check_time(None)
+                monitor.take_signals(None)
+                if time.monotonic() >= wake:
+                    break
+                time.sleep(0.05)
+            if monitor.stop:
+                return self._conclude(replace(ending, kind="stopped", victim=None))
+
+    def _attempt(self) -> tuple[Ending, str]:
+        home, monitor = self._home, self._monitor
+        began, saved, oom_kills = time.time(), home.newest_checkpoint(), monitor.memory.oom_kills()
+        child = Child(self._command, self._channel, self._history.orders(), self._options.directory, home.log)
+        try:
+            monitor.watch(child)
+            if monitor.hung_for:
+                child.dump_stacks()
+        finally:
+            status = child.end(grace=0 if monitor.hung_for or child.process.returncode != 0 else 2)
+        pulses = monitor.catch_up(child)
+        self._uses_library = self._uses_library or bool(pulses)
+        self._progressed = home.newest_checkpoint() != saved if self._uses_library else time.time() - began > _LONG_LIFE
+        self._ever_progressed = self._ever_progressed or self._progressed
+        output = home.log.tail.decode(errors="replace")
+        oom_killed = monitor.memory.oom_kills() > oom_kills
+        ending = classify(status, pulses, output, oom_killed=oom_killed, awaits_peers=self._options.nnodes > 1)
+        if monitor.hung_for:
+            ending = Ending("crashed", 1, "hang", None, _stuck(pulses), units.duration(monitor.hung_for))
+        if ending.cause == "peer" and (event := home.verdict_elsewhere(began)):
+            say(f"The run has ended on another machine: {event.get('message') or event.get('error')}")
+            ending = Ending("halted", 3) if event["event"] == "halted" else Ending("failed", 1)
+        stacks = child.stacks()
+        if stacks and ending.kind == "crashed":
+            write_stderr(units.printable(stacks) + "\n")
+            home.log.write(stacks.encode() + b"\n")
+        _, fatal, printed = output.rpartition("Fatal Python error")
+        return ending, stacks or (fatal + printed)[:30_000] * bool(fatal)
+
+    def _report_crash(self, crash: Ending, stacks: str, delay: float | None) -> None:
+        history, victim = self._history, crash.victim
+        who = f"Rank {victim.notes['rank']}" if victim and victim.notes.get("world", 1) > 1 else "The trainer"
+        place = {"step": victim.step, "epoch": victim.epoch, "batch": victim.batch} if victim else {}
+        message = f"{who} {crash.describe()}"
+        message += " at step {step:,} (epoch {epoch:,}, batch {batch:,}).".format(**place) if place else "."
+        if delay is not None:
+            saved = self._home.newest_checkpoint()
+            message += (
+                " Restarting" + (f" from {saved}" if saved else "") + (f" in {units.duration(delay)}" if delay else "")
+            )
+            message += f"; that is {history.stalls} of the {self._options.max_restarts} allowed without progress."
+            if crash.in_a_batch and crash.step == history.careful_step and not history.suspects:
+                message += " It died at this step before, so the next attempt tries the samples one at a time."
+        # The trainer has recorded an error that it lived to see.
+        event = "restarting" if victim and victim.notes.get("ending") not in (None, "finished") else "crashed"
+        self._home.record(event, message, aloud=True, **place, cause=crash.cause, signal=crash.signal, stacks=stacks)
+
+    def _give_up(self, crash: Ending) -> int:
+        history = self._history
+        recent = history.crashes[-history.stalls :]
+        same = len(recent) > 1 and len({one.step for one in recent}) == 1 and crash.step is not None
+        advice = {
+            "out-of-memory": "Use less memory (a smaller batch, fewer workers), or ask for more.",
+            "peer": "See that every machine is up, and can reach --rdzv-endpoint.",
+            "hang": "The stacks above show where it waits. If that is only slow, raise --hang-timeout.",
+        }.get(crash.cause, "The output above shows where.")
+        message = (
+            f"Halted: {units.count(history.stalls, 'attempt')} in a row ended without progress, and the last "
+            f"{crash.describe()}. "
+            + (f"Each died at step {crash.step:,}, and no sample is to blame. " if same else "")
+            + f"{history.summary() or advice} The checkpoints are kept, and the same command tries again."
+        )
+        place = {"step": crash.victim.step, "epoch": crash.victim.epoch} if crash.victim else {}
+        self._home.record("halted", message, aloud=True, **place)
+        return 3
+
+    def _conclude(self, ending: Ending) -> int:
+        monitor, home = self._monitor, self._home
+        noted = ending.victim.notes.get("ending") if ending.victim else None
+        code = ending.exit_code
+        if (
+            monitor.stop
+            and ending.kind in ("stopped", "crashed", "failed")
+            and noted not in ("bug", "usage", "stopped")
+        ):
+            # A trainer that was cut off in mid-run has not saved, which 128+N would claim.
+            code = 1 if ending.victim and noted != "finished" else 128 + monitor.stop
+            home.record("stopped", step=ending.step, signal=signal.Signals(monitor.stop).name, saved=False)
+        elif not self._uses_library and ending.exit_code != 2:
+            event = {"done": "finished", "stopped": "stopped"}.get(ending.kind, "crashed")
+            home.record(event, aloud=False, **({"error": f"The command exited with code {code}."} if code else {}))
+        if summary := self._history.summary():
+            home.record("summary", summary)
+        preempted = (
+            monitor.stop == signal.SIGUSR1
+            or monitor.out_of_time
+            or (noted == "stopped" and code == 128 + signal.SIGUSR1)
+        )
+        if preempted and ending.kind != "done" and noted not in ("bug", "usage", "halted", "finished"):
+            self._requeue()
+        return code
+
+    def _requeue(self) -> None:
+        if not (slurm.job() and self._options.requeue and slurm.is_first_task()):
+            return
+        if self._uses_library and not self._ever_progressed:
+            self._home.record("warning", "The job is not requeued, since it saved nothing new. Give it more time.")
+            return
+        self._home.record("requeued", f"Requeueing Slurm job {slurm.job()}.", job=slurm.job())
+        if problem := slurm.requeue():
+            self._home.record("warning", f"Slurm did not requeue the job: {problem}. Submit it again to resume.")
+
+
+def _stuck(pulses: list[Reading]) -> Reading | None:
+    """Of ranks that all stand still, the one under suspicion, else the one that is furthest behind."""
+    return min(
+        pulses, key=lambda p: (not p.notes.get("suspect"), p.step, p.phase == Phase.STEPPING, p.beats), default=None
+    )
