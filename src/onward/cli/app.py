@@ -1,0 +1,58 @@
+"""The tree of commands. Each imports what it needs when it runs, so `--help` and `status` start without torch."""
+
+from typing import Annotated
+
+import typer
+
+import onward
+from onward.cli import folders, recipes, supervising
+from onward.recipes.char_rnn import options as char_rnn
+
+
+def _group(description: str) -> typer.Typer:
+    return typer.Typer(
+        help=description,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+
+
+app = _group("Makes PyTorch training runs finish, with the right weights.")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"onward {onward.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print it.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(steps: Annotated[int, typer.Option(min=200, help="How long each of the two runs trains.")] = 900) -> None:
+    """Train a character model under real faults, and compare it with an undisturbed run."""
+    from onward.drill.demo import run_demo
+
+    raise typer.Exit(run_demo(steps))
+
+
+app.command(context_settings={"allow_interspersed_args": False})(supervising.run)
+for command in (folders.status, folders.checkpoints, folders.export, folders.quarantine):
+    app.command()(command)
+
+_char_rnn = _group("A character-level language model, in place of torch-rnn.")
+app.add_typer(_char_rnn, name="char-rnn")
+recipes.add(_char_rnn, "preprocess", char_rnn.Preprocess, "char_rnn.data:preprocess")
+recipes.add(_char_rnn, "train", char_rnn.Train, "char_rnn.train:train")
+recipes.add(_char_rnn, "sample", char_rnn.Sample, "char_rnn.trained:sample")
+recipes.add(_char_rnn, "eval", char_rnn.Evaluate, "char_rnn.trained:evaluate")

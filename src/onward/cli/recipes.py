@@ -1,0 +1,85 @@
+"""Making a command of a recipe's dataclass of flags."""
+
+import inspect
+import math
+import os
+import re
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from onward.cli import supervising
+from onward.errors import UsageError
+from onward.record.pulse import CHANNEL
+
+_TRUTH = {"1": True, "true": True, "0": False, "false": False}
+
+
+def _bare(flag: str) -> str:
+    return re.sub("[-_]", "", flag).lower()
+
+
+class _AnySpelling(TyperCommand):
+    """Also takes flags as the replaced programs spell them: `-rnn_size 128`, `-batchSize 128`, `-batchnorm 1`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options: list[Any] = [param for param in self.params if param.param_type_name == "option"]
+        known = {_bare(name): option for option in options for name in option.opts}
+        translated, rest = [], list(args)
+        while rest and rest[0] != "--":
+            word = rest.pop(0)
+            name, equals, value = word.partition("=")
+            if (option := known.get(_bare(name)) if word.startswith("-") else None) is None:
+                mistyped = re.fullmatch(r"-[A-Za-z][\w-]+", name)  # so that the nearest flag is suggested
+                translated.append("-" + word.replace("_", "-") if mistyped else word)
+            elif not option.is_flag:
+                translated += [option.opts[0], *([value] if equals else [rest.pop(0)] if rest else [])]
+            else:
+                value = value if equals else rest.pop(0) if rest and rest[0].lower() in _TRUTH else "1"
+                if value.lower() not in _TRUTH:
+                    raise UsageError(f"{name} is {value!r}. Give 1 or 0.")
+                translated += option.opts[:1] if _TRUTH[value.lower()] else option.secondary_opts[:1]
+        return super().parse_args(ctx, translated + rest)
+
+
+def _supervision(
+    supervise: Annotated[
+        bool, typer.Option(help="Restart after crashes and hangs. Turn it off for a debugger.")
+    ] = True,
+    nproc: supervising.Nproc = 1,
+    hang_timeout: supervising.HangTimeout = None,
+    time_limit: supervising.TimeLimit = None,
+    notify: supervising.Notify = None,
+) -> None:
+    """The flags that every `train` has."""
+
+
+def add(group: typer.Typer, name: str, flags: type, entry: str) -> None:
+    """`entry` names, as "module:function" under `onward.recipes`, what is called with an instance of `flags`."""
+    extra = inspect.signature(_supervision).parameters if name == "train" else {}
+
+    def command(**values: Any) -> None:
+        for flag, value in values.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise UsageError(f"--{flag.replace('_', '-')} is {value}. Give a finite number.")
+        supervision = {flag: values.pop(flag) for flag in extra}
+        options = flags(**values)
+        under_another = CHANNEL in os.environ or "TORCHELASTIC_RUN_ID" in os.environ or "ONWARD_REPLAY" in os.environ
+        if supervision.pop("supervise", False) and not under_another:
+            directory = Path(os.environ.get("ONWARD_DIR") or options.directory)
+            supervising.run([sys.executable, "-m", "onward", *sys.argv[1:]], directory=directory, **supervision)
+        if supervision.get("nproc", 1) > 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
+            raise UsageError(
+                "--nproc needs the recipe's own supervisor. Leave out --no-supervise, or give --nproc to `onward run`."
+            )
+        module, _, function = entry.partition(":")
+        getattr(import_module(f"onward.recipes.{module}"), function)(options)
+
+    parameters = [*inspect.signature(flags).parameters.values(), *extra.values()]
+    vars(command)["__signature__"] = inspect.Signature(parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    group.command(name, cls=_AnySpelling, help=flags.__doc__)(command)

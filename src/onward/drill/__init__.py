@@ -1,0 +1,1 @@
+"""Injecting real faults, and comparing the result with an undisturbed run's."""

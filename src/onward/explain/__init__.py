@@ -1,0 +1,1 @@
+"""Reading about a run. Nothing here imports torch."""

@@ -1,0 +1,81 @@
+"""A run's present state, from its folder alone."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from onward import units
+from onward.record import catalog, lines, metrics
+from onward.record.layout import Folder
+from onward.record.ledger import Entry, standing_entries
+from onward.record.quarantine import describe
+
+_ENDINGS = ("finished", "stopped", "halted", "crashed")
+
+
+def status(folder: Folder) -> dict[str, Any]:
+    """The keys are a public contract: `onward status --json` prints them."""
+    running = folder.in_use()
+    ending: dict[str, Any] = {}
+    place: dict[str, Any] = {"step": 0, "epoch": 0}
+    attempts, updated, unsaved = 0, None, ""
+    for event in lines.read(folder.journal):
+        kind, updated = event.get("event"), event.get("time", updated)
+        if kind in ("started", "resumed"):
+            # Running a finished script again, to load its result, is no restart.
+            attempts += ending.get("event") != "finished"
+            ending = {}
+        elif kind in _ENDINGS and not (kind == "crashed" and event.get("kind") == "peer" and ending):
+            ending = event
+        elif kind in ("saved", "save_failed"):
+            unsaved = str(event.get("message")) if kind == "save_failed" else ""
+    latest: dict[str, Any] = {}
+    resumable = [manifest for _, manifest in catalog.readable(folder) if manifest["resumable"]]
+    if resumable:
+        place, latest = resumable[-1], dict(resumable[-1]["metrics"])
+    for record in metrics.since(folder.metrics, place["step"]):
+        latest |= record["metrics"]
+        updated = max(updated or 0, record.get("time", 0))
+        place = record if record["step"] > place["step"] else place
+    if isinstance(ending.get("step"), int) and "epoch" in ending:
+        place = ending
+    return {
+        "state": "running" if running else ending.get("event", "crashed"),
+        "epoch": place.get("epoch", 0),
+        "step": place["step"],
+        "metrics": latest,
+        "restarts": max(0, attempts - 1),
+        "checkpoints": [{"step": one.step, "path": str(one.path.absolute())} for one in catalog.find(folder)],
+        "quarantined": [
+            {"index": entry.index, "name": entry.name, "step": entry.step, "reason": entry.reason}
+            for entry in standing_entries(lines.read(folder.quarantine))
+        ],
+        "message": "" if running else ending.get("message") or ending.get("error") or "",
+        "warning": unsaved,
+        "updated": updated,
+    }
+
+
+def render(folder: Folder, facts: dict[str, Any]) -> str:
+    ago = f", {units.duration(max(0, time.time() - facts['updated']))} ago" if facts["updated"] else ""
+    rows = [("state", f"{facts['state']} at step {facts['step']:,}, epoch {facts['epoch']:,}{ago}")]
+    if facts["metrics"]:
+        shown = (
+            f"{name} {value:.6g}" if isinstance(value, float) else f"{name} {value}"
+            for name, value in facts["metrics"].items()
+        )
+        rows.append(("metrics", ", ".join(shown)))
+    rows.append(("restarts", str(facts["restarts"])))
+    rows.append(
+        ("checkpoints", units.some([f"step {one['step']:,}" for one in reversed(facts["checkpoints"])], 8) or "none")
+    )
+    for number, found in enumerate(facts["quarantined"][:10]):
+        entry = Entry(**found)
+        rows.append(("" if number else "quarantined", f"step {entry.step:,}: {describe(entry)} {entry.reason}"))
+    if len(facts["quarantined"]) > 10:
+        rows.append(("", f"and {len(facts['quarantined']) - 10:,} more; `onward quarantine {folder.path}` lists them"))
+    rows += [(title, facts[title]) for title in ("warning", "message") if facts[title]]
+    if facts["state"] == "crashed" and not facts["message"]:
+        rows.append(("message", "The process ended without a word, as by kill -9. The same command resumes it."))
+    return units.printable("\n".join([str(folder.path), *(f"  {title:<13}{text}" for title, text in rows)]))

@@ -1,0 +1,1 @@
+"""Complete training programs. They reach the runtime only through `import onward`."""

@@ -1,0 +1,102 @@
+"""What every recipe needs: a device, its ranks, its earlier checkpoint, and a voice."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import onward
+from onward import units
+
+
+def note(message: str) -> None:
+    """To stderr, from the first rank. A full disk or a closed terminal there does not end training."""
+    if os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ:
+        with suppress(OSError):
+            if sys.stderr is sys.__stderr__:
+                os.write(2, f"{units.printable(message)}\n".encode(errors="replace"))
+            else:
+                print(units.printable(message), file=sys.stderr)
+
+
+def pick_device(gpu: int | None) -> torch.device:
+    """`gpu` is a device's number, -1 for the CPU, or None for the best there is."""
+    if gpu is not None and gpu < 0:
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        number = (gpu or 0) + int(os.environ.get("LOCAL_RANK", 0))
+        if number >= torch.cuda.device_count():
+            raise onward.UsageError(
+                f"GPU {number} is needed, and this machine has {torch.cuda.device_count()}, counted from 0."
+            )
+        torch.cuda.set_device(number)
+        # An exact resume needs kernels that give the same bits each time.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        return torch.device("cuda", number)
+    if torch.backends.mps.is_available() and "WORLD_SIZE" not in os.environ:
+        return torch.device("mps")
+    if gpu is not None:
+        note("There is no GPU here, so the CPU is used.")
+    return torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        return nn.parallel.DistributedDataParallel(model) if self.size > 1 else model
+
+    def mean(self, value: float, device: torch.device) -> float:
+        if self.size == 1:
+            return value
+        total = torch.tensor(value, device=device)
+        dist.all_reduce(total)
+        return total.item() / self.size
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Team]:
+    """The ranks that torchrun started, or this process alone."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Team()
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield Team(dist.get_rank(), dist.get_world_size())
+    dist.destroy_process_group()
+
+
+def run_directory(given: Path) -> Path:
+    return Path(os.environ.get("ONWARD_DIR") or given)
+
+
+def earlier_attempt(directory: Path) -> Any:
+    """The newest state in the folder, or None. What is wrong with it is for the `Run` to report."""
+    with suppress(onward.Halt, onward.UsageError), redirect_stderr(io.StringIO()):
+        return onward.load(directory)
+    return None
+
+
+def load_model_state(path: Path, which: str | None, recipe: str) -> Any:
+    """By default the best checkpoint if there is one, else the latest."""
+    try:
+        state = onward.load(path, which or "best")
+    except onward.UsageError:
+        if which:
+            raise
+        state = onward.load(path)
+    if state.config.get("recipe") != recipe:
+        raise onward.UsageError(f"{path} was not trained by `onward {recipe} train`. Give the --dir of such a run.")
+    return state
