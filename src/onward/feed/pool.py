@@ -142,6 +142,8 @@ class _Worker:
             thread.join(1)
         self.pipe.close()
         exit_code: int | None = self.process.exitcode
+        if exit_code is not None:
+            self.process.close()
         return exit_code
 
 

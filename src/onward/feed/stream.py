@@ -166,7 +166,8 @@ class StreamFeed(Feed):
             self._set_aside([(self._label(lane, at), reason) for at, reason in read.dropped], len(read.places))
         place = self._places[lane]
         furthest = max([*read.places, *(at for at, _ in read.dropped)])
-        self._places[lane] = place | {"taken": place["taken"] + 1, "read": furthest + 1, "state": read.state}
+        moved = {"taken": place["taken"] + 1, "read": furthest + 1, "state": read.state, "ended": read.last}
+        self._places[lane] = place | moved
         self._jobs[lane].popleft()
         self._turn, self._carried = (lane + 1) % len(self._places), False
         return self._deliver(lane, place["taken"], read)

@@ -53,6 +53,8 @@ class Read(NamedTuple):
     """The place and reason of each that was left out."""
     state: Any
     samples: Any
+    last: bool
+    """The dataset has run out, and its state may already be that of the next epoch."""
 
 
 @dataclass
@@ -99,7 +101,7 @@ class Streamer:
             note(COLLATING)
             batch = self._collated(samples, places, dropped, ticket, ticket.number in lane.forgiven)
             local = get_worker_info() is None and self.batch_size is not None
-            return Read(batch, places, dropped, self._state(lane), samples if local else None)
+            return Read(batch, places, dropped, self._state(lane), samples if local else None, lane.ended)
         except BaseException:
             lane.samples = None
             raise

@@ -187,6 +187,8 @@ class OptimizerAdapter(Editable):
                 gradient = shards.laid_out_like(gradient, parameter)
                 parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
         self.spent = False
+        if stored_states:  # else a scheduler warns that it was stepped before its optimizer
+            vars(self.target)["_opt_called"] = True
 
     def _load_states(self, stored_states: dict[str, Any], whole: dict[str, Any]) -> None:
         optimizer = self.target
@@ -290,7 +292,8 @@ def _reordered(state: Any, order: list[int]) -> Any:
     reordered = {key: _reordered(value, order) for key, value in state.items()}
     for key in _PER_GROUP & state.keys():
         if isinstance(values := state[key], list) and values:
-            reordered[key] = [values[min(number, len(values) - 1)] for number in order] + values[len(order) :]
+            reordered[key] = [values[number] for number in order if number < len(values)]
+            reordered[key] += [value for number, value in enumerate(values) if number not in order]
     return reordered
 
 

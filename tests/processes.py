@@ -1,0 +1,102 @@
+"""Real processes, forked from one that has already imported torch."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch._dynamo", "onward.run", "pytest", "hypothesis.strategies", "filelock"])
+
+
+def _main(function, args, kwargs, out, err, environment, directory):
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(directory)
+    for descriptor, path in ((1, out), (2, err)):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+    multiprocessing.set_start_method("fork", force=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        function(*args, **kwargs)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        sys.exit(1)
+
+
+class Forked:
+    def __init__(self, function, *args, **kwargs):
+        self._files = [tempfile.NamedTemporaryFile() for _ in range(2)]  # noqa: SIM115
+        arguments = (function, args, kwargs, *(file.name for file in self._files), dict(os.environ), os.getcwd())
+        self._process = _context.Process(target=_main, args=arguments)
+        self._process.start()
+        self.pid = self._process.pid
+
+    def wait(self, timeout=120):
+        self._process.join(timeout)
+        self.code = self._process.exitcode
+        if self.code is None:
+            self.kill()
+        self.out, self.err = self.output()
+        assert self.code is not None, f"still running after {timeout} s:\n{self.err}"
+        return self
+
+    def output(self):
+        return [os.pread(file.fileno(), 1 << 24, 0).decode(errors="replace") for file in self._files]
+
+    def is_alive(self):
+        return self._process.is_alive()
+
+    def kill(self):
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGKILL)
+        self._process.join()
+
+    def ok(self):
+        assert self.wait().code == 0, self.err
+        return self
+
+
+def _command(arguments):
+    from onward.cli import main
+
+    sys.argv = ["onward", *arguments]
+    main()
+
+
+def start_cli(*arguments):
+    return Forked(_command, list(map(str, arguments)))
+
+
+def cli(*arguments):
+    return start_cli(*arguments).wait()
+
+
+def until(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def die(number=signal.SIGKILL):
+    import faulthandler
+
+    if "ONWARD_CHANNEL" not in os.environ:
+        faulthandler.disable()
+    os.kill(os.getpid(), number)
+    time.sleep(10)
+
+
+def first_time(marker):
+    """True once, across all processes."""
+    try:
+        os.close(os.open(marker, os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return False
+    return True

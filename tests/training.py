@@ -1,0 +1,135 @@
+"""A small training script with every source of randomness on, and ways to look at what it left."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import onward
+from onward import nested
+from onward.explain.status import status as folder_status
+from onward.record import lines
+from onward.record.layout import Folder
+
+
+class Noisy(Dataset):
+    """Augments through Python, NumPy, torch and generators of its own."""
+
+    def __init__(self, size=40, nan=()):
+        self.inputs = torch.randn(size, 6, generator=torch.Generator().manual_seed(1))
+        self.inputs[list(nan), 2] = torch.nan
+        self.own = {"numpy": np.random.default_rng(), "python": random.Random()}
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        noise = random.random() + np.random.normal() + self.own["numpy"].random() + self.own["python"].random()
+        return self.inputs[index] + 0.05 * (noise + torch.randn(6)), index % 3
+
+
+def make_model(width=8):
+    return nn.Sequential(nn.Linear(6, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.2), nn.Linear(width, 3))
+
+
+def train(directory, *, epochs=3, dataset=None, loader=None, workers=0, width=8, lr=0.01, group=1, **more):
+    """`in_head`, `in_body` and `in_tail` are called with the run; `loss` replaces the loss; the rest go to Run."""
+    hooks = {name: more.pop(name, lambda run: None) for name in ("in_head", "in_body", "in_tail")}
+    loss, step_options = more.pop("loss", None), more.pop("step", {})
+    onward.seed(0)
+    model = make_model(width)
+    optimizer = torch.optim.Adam(model.parameters(), lr)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)
+    state = onward.State(total=0.0, seen=0, draws=[], carried=torch.zeros(3))
+    dataset = Noisy() if dataset is None else dataset
+    source = loader(dataset, workers) if loader else DataLoader(dataset, 8, shuffle=True, num_workers=workers)
+    tracked = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "state": state}
+
+    def loss_fn(batch):
+        inputs, labels = batch
+        scores = model(inputs) + 0.01 * (random.random() + np.random.normal()) * state.carried
+        state.carried = scores.detach().mean(0)
+        return loss(run, model, scores, batch) if loss else F.cross_entropy(scores, labels)
+
+    with onward.Run(directory, tracked, **{"every": 1, "progress": False, **more}) as run:
+        for _ in run.epochs(epochs):
+            state.total, weight = 0.0, torch.rand(()).item()
+            hooks["in_head"](run)
+            for batch in run.batches(source, group=group):
+                step = run.step(loss_fn, batch, **{"clip": 1.0, **step_options})
+                state.seen += len(batch[0])
+                if step.applied:
+                    state.total += weight * step.loss
+                    run.log(loss=step.loss)
+                hooks["in_body"](run)
+            scheduler.step()
+            state.draws.append(random.random() + np.random.random() + torch.rand(()).item())
+            run.log(total=state.total)
+            hooks["in_tail"](run)
+    return {name: one.state_dict() for name, one in tracked.items()}
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(step):
+    def hook(run):
+        if run.position.step == step:
+            raise Crash
+
+    return hook
+
+
+def crashed(function, *args, **kwargs):
+    try:
+        function(*args, **kwargs)
+    except Crash:
+        return
+    raise AssertionError("it was meant to crash")
+
+
+def events(directory, kind=None):
+    return [event for event in lines.read(Path(directory, "journal.jsonl")) if kind in (None, event["event"])]
+
+
+def logged(directory):
+    return [(one["step"], one["epoch"], one["metrics"]) for one in lines.read(Path(directory, "metrics.jsonl"))]
+
+
+def status(directory):
+    return folder_status(Folder(Path(directory)))
+
+
+def steps_saved(directory):
+    return [one["step"] for one in status(directory)["checkpoints"]]
+
+
+def quarantined(directory):
+    return sorted(entry["index"] for entry in status(directory)["quarantined"])
+
+
+def assert_equal(left, right):
+    left, right = dict(nested.leaves(left)), dict(nested.leaves(right))
+    assert left.keys() == right.keys()
+    for path, value in left.items():
+        if isinstance(value, torch.Tensor):
+            assert value.dtype == right[path].dtype, path
+            assert torch.equal(value.to_dense(), right[path].to_dense()), path
+        else:
+            assert np.array_equal(value, right[path]), path
+
+
+def assert_same_run(left, right):
+    assert_equal(onward.load(left), onward.load(right))
+    assert logged(left) == logged(right)
+
+
+def flip_bit(path, place=0.5):
+    data = bytearray(path.read_bytes())
+    data[int(place * (len(data) - 1))] ^= 1
+    path.write_bytes(data)
