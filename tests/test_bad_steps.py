@@ -233,8 +233,8 @@ def test_a_bug_is_raised_at_once_with_its_own_traceback(tmp_path, source):
     with pytest.raises(AttributeError, match="no_such_method") as caught:
         train(tmp_path, loss=my_broken_loss, loader=source)
     assert traceback.extract_tb(caught.tb)[-1].name == "my_broken_loss"
-    assert (status(tmp_path)["step"] in (4, 5), status(tmp_path)["state"], quarantined(tmp_path)) == (
-        True,
+    assert (status(tmp_path)["step"], status(tmp_path)["state"], quarantined(tmp_path)) == (
+        4,
         "crashed",
         [],
     )

@@ -229,7 +229,7 @@ def test_the_least_text_that_is_asked_for_is_enough():
         (["train"], "tiny-shakespeare.h5 does not exist"),
         (["train", "book.txt", "-rnn_sise", 3], "--rnn-size"),
         (["train", "book.txt", "-dropout", 2], "--dropout"),
-        (["train", "book.txt", "-learning_rate", "nan"], "finite"),
+        (["train", "book.txt", "-learning_rate", "inf"], "finite"),
         (["train", "book.txt", "--encoding", "klingon"], "klingon is unknown"),
         (["train", "book.txt", "--encoding", "base64"], "base64 is unknown"),
         (["train", "book.txt", "--val-frac", 0.9], "nothing to train on"),

@@ -39,7 +39,7 @@ def launch(directory, world=3, **plan):
             Forked(_rank, rank, world, directory, plan | {"init": f"file://{meeting}/here"}) for rank in range(world)
         ]
         try:
-            return [rank.wait(90) for rank in ranks]
+            return [rank.wait(60) for rank in ranks]
         finally:
             for rank in ranks:
                 rank.kill() if rank.is_alive() else None
@@ -60,7 +60,8 @@ def test_killing_any_rank_resumes_bit_for_bit(fsdp, style):
     succeed("calm", fsdp=fsdp, every=1000, **style)
     plan = {"fsdp": fsdp, "kill": [[0, 1], [1, 3], [2, 5]], **style}
     for _ in plan["kill"]:
-        assert -9 in [rank.code for rank in launch("run", **plan)]
+        ranks = launch("run", **plan)
+        assert -9 in [rank.code for rank in ranks], ranks[0].err
     succeed("run", **plan)
     assert_same_weights("calm", "run")
     assert not events("run", "inexact")
@@ -92,7 +93,7 @@ def test_bad_samples_on_some_ranks_deadlock_nobody_and_replay_exactly(fsdp):
     plan = {"fsdp": fsdp, "nan": [5, 40], "bad_id": [17], "unreadable": [60]}
     succeed("calm", **plan)
     assert quarantined("calm") == [5, 17, 40, 60]
-    assert "words (Embedding) has 5 rows" in str(status("calm")["quarantined"])
+    assert "Embedding) has 5 rows" in str(status("calm")["quarantined"])
     launch("run", kill=[[1, 5]], every=100, **plan)
     succeed("run", **plan)
     assert_same_weights("calm", "run")

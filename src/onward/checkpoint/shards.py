@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,13 +26,11 @@ def offset_of(tensor: Any) -> list[int]:
     return list(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
 
 
-@dataclass(frozen=True)
 class Sharded:
     """A stored tensor as pieces, each with its offset in the whole."""
 
-    shape: torch.Size
-    dtype: torch.dtype
-    pieces: list[tuple[list[int], torch.Tensor]]
+    def __init__(self, shape: torch.Size, pieces: list[tuple[list[int], torch.Tensor]]) -> None:
+        self.shape, self.dtype, self.pieces = shape, pieces[0][1].dtype, pieces
 
     def region(self, offset: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
         region = torch.empty(list(shape), dtype=self.dtype, device="cpu")
@@ -63,6 +60,6 @@ def laid_out_like(stored: Any, live: Any) -> Any:
     if is_distributed(stored):
         return stored
     if isinstance(stored, torch.Tensor):
-        stored = Sharded(stored.shape, stored.dtype, [([0] * stored.ndim, stored)])
+        stored = Sharded(stored.shape, [([0] * stored.ndim, stored)])
     piece = stored.region(offset_of(live), local(live).shape).to(local(live).device)
     return type(live).from_local(piece, live.device_mesh, live.placements, shape=live.shape, stride=live.stride())

@@ -206,8 +206,7 @@ class Decoder:
                 array = np.frombuffer(self._tensors[body].numpy(), np.dtype(node["dtype"])).reshape(node["shape"])
                 return array[()] if node.get("scalar") else array.copy()
             case "sharded":
-                pieces = self._pieces_of(body)
-                sharded = shards.Sharded(torch.Size(node["shape"]), pieces[0][1].dtype, pieces)
+                sharded = shards.Sharded(torch.Size(node["shape"]), self._pieces_of(body))
                 return sharded if self._to_restore else sharded.whole()
             case "sparse":
                 parts = self.decode(body)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -36,7 +37,8 @@ class LoaderFeed(IndexedFeed):
         inspection.set_epoch(loader, epoch)
         self.length = inspection.length_of(loader)
         batching = order.plain_batching(loader)
-        self._stride = batching.batch_size * order.replicas_of(loader) if batching else 0
+        self._stride = batching and (batching.batch_size, order.replicas_of(loader))
+        """The batch size and the number of ranks."""
         self._consumed = 0
         """Samples of this epoch that were trained on with another stride."""
         self._expected = ""
@@ -75,11 +77,11 @@ class LoaderFeed(IndexedFeed):
         self._taken, self._consumed = bookmark.get("taken", 0), bookmark.get("consumed", 0)
         self._expected = bookmark.get("last", "")
         if self._stride and bookmark.get("stride") and bookmark["stride"] != self._stride:
-            self._consumed += self._taken * bookmark["stride"]
+            self._consumed += self._taken * math.prod(bookmark["stride"])
             self._taken, self._expected = 0, ""
             self._note_inexact(
-                f"a step now takes {self._stride:,} samples instead of {bookmark['stride']:,}. The epoch goes on "
-                f"after the {self._consumed:,} that it has used"
+                f"the batch size or the number of ranks has changed. The epoch goes on after the {self._consumed:,} "
+                "samples that it has used"
             )
 
     def _open_order(self, skip: int) -> Iterator[list[Any]]:

@@ -64,7 +64,7 @@ def files_in(paths: Sequence[Path], encoding: str | None) -> tuple[list[Path], l
             files.append(path)
             continue
         before = len(files)
-        for file in _walk(path):
+        for file in sorted(_walk(path)):
             try:
                 encoding_of(file, encoding)
                 files.append(file)
@@ -80,10 +80,8 @@ def _walk(folder: Path) -> Iterator[Path]:
         if "journal.jsonl" in names or "trainer.lock" in names or "supervisor.lock" in names:  # a run's own folder
             folders.clear()
             continue
-        folders[:] = sorted(name for name in folders if not _is_litter(name))
-        yield from (
-            Path(parent, name) for name in sorted(names) if not _is_litter(name) and Path(parent, name).is_file()
-        )
+        folders[:] = [name for name in folders if not _is_litter(name)]
+        yield from (Path(parent, name) for name in names if not _is_litter(name) and Path(parent, name).is_file())
 
 
 def _is_litter(name: str) -> bool:

@@ -27,7 +27,8 @@ class Parallel:
         self._synced_norms: list[Any] = []
         self._entered: list[Any] = []
         self._order: list[Any] = []
-        self._flags: list[bool] = []
+        self._reduced: list[tuple[Any, list[torch.Tensor]]] = []
+        self._rigid = False
         self._hooks: list[Any] = []
         self._own_group: Any = None
         self.inexact = ""
@@ -57,24 +58,18 @@ class Parallel:
     def _settle_buckets(self, wrapper: Any) -> None:
         """DDP regroups its gradients after a process's first step, which changes the order of their addition.
 
-        A made-up backward pass, from the last layer to the first, gets that done before any real step.
+        A made-up backward pass gets that done before any real step.
         """
-        if wrapper.find_unused_parameters or wrapper._has_rebuilt_buckets or wrapper._use_python_reducer:
-            return
-        parameters, sparse = wrapper._build_parameters_for_reducer()
-        if wrapper.static_graph or any(sparse):
+        parameters, sparse = wrapper._build_params_for_reducer()
+        if wrapper.static_graph or any(sparse) or wrapper._use_python_reducer:
+            self._rigid = True
             if self._ranks.world > 2:
-                self.inexact = (
-                    "DDP adds up sparse or static_graph gradients in another order in a process's first steps"
-                )
+                self.inexact = "DDP adds up sparse or static_graph gradients in another order in a process's first steps"
             return
-        wrapper.reducer.prepare_for_forward()
-        wrapper.reducer.prepare_for_backward([])
-        with torch.enable_grad():
-            torch.stack([parameter.sum().float().cpu() for parameter in parameters]).sum().backward()
+        self._reduced.append((wrapper, parameters))
+        if not wrapper.find_unused_parameters and not wrapper._has_rebuilt_buckets:
+            _reduce_nothing(wrapper, parameters)
             wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
-        for parameter in parameters:
-            parameter.grad = None
 
     @property
     def sharded(self) -> bool:
@@ -87,7 +82,7 @@ class Parallel:
     @property
     def survives_forward_error(self) -> bool:
         """SyncBatchNorm's collectives need the activations, so a failed rank cannot stand in for them."""
-        return self.can_probe and not self._synced_norms
+        return self.can_probe and not self._synced_norms and not self._rigid
 
     def flags(self) -> list[bool]:
         """Whether each wrapper's next forward pass begins by broadcasting buffers."""
@@ -118,6 +113,13 @@ class Parallel:
             elif module._check_sync_bufs_pre_fwd():
                 module._sync_buffers()
                 module.require_forward_param_sync = module.require_backward_grad_sync
+
+    def abandon_step(self) -> None:
+        """On all ranks together. Where the forward pass went through, DDP would reduce in the next backward pass."""
+        self.abandon_forward()
+        for wrapper, parameters in self._reduced:
+            if all(parameter.requires_grad for parameter in parameters):
+                _reduce_nothing(wrapper, parameters)
 
     def abandon_forward(self) -> None:
         roots = [module for module in self._sharded if module._get_fsdp_state()._is_root]
@@ -150,3 +152,17 @@ class Parallel:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+
+
+def _reduce_nothing(wrapper: Any, parameters: list[torch.Tensor]) -> None:
+    """Takes DDP through a whole reduction, from the last layer to the first, and leaves the gradients as they were."""
+    gradients = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    with torch.enable_grad():
+        total = torch.stack([parameter.sum().float().to(parameters[0].device) for parameter in parameters]).sum()
+        wrapper.reducer.prepare_for_forward()
+        wrapper.reducer.prepare_for_backward([total])
+        total.backward()
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient

@@ -135,7 +135,7 @@ class Trial:
                 if loss is None:
                     bench.parallel.stand_in()
                 if collective and ranks.any(outcome.fault is not None):
-                    bench.parallel.abandon_forward()
+                    bench.parallel.abandon_step()
                     return Outcome(outcome.fault or Fault(Kind.ELSEWHERE, "fails on another rank"))
                 if loss is not None:
                     with self._catching(outcome, collective=collective):

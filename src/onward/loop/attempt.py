@@ -239,7 +239,10 @@ class Attempt:
 
     def _record_ending(self, error: BaseException | None) -> None:
         self._progress.close()
-        record, place = self._journal.record, self.keeper.cursor.position._asdict()
+        position = self.keeper.cursor.position
+        if isinstance(error, Exception):
+            position = self.passes.left_in or position
+        record, place = self._journal.record, position._asdict()
         if error is None:
             ending = "finished"
             record(ending, **place)
@@ -258,7 +261,7 @@ class Attempt:
             trace = "".join(traceback.format_exception(error))[-8000:]
             record("crashed", own=True, **place, kind=ending, error=one_line(error), traceback=trace)
         self._pulse.note(ending=ending, error=one_line(error) if error else "", saved=self.keeper.saver.safe_step)
-        self._pulse.beat(Phase.ENDED)
+        self._pulse.move(Phase.ENDED, *position)
 
 
 def _common_orders(by_rank: list[dict[str, Any]]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from onward.feed.base import Delivery, Feed, Interrupted
 from onward.feed.sources import open_feed
 from onward.guard.bounds import FIRST_STEPS, BoundsCheck
 from onward.guard.step import Guard
+from onward.loop.cursor import Position
 from onward.loop.safe_point import SafePoint
 from onward.record.ledger import Entry
 from onward.record.pulse import Phase
@@ -28,12 +29,15 @@ class Passes:
         self._half_read: Any = None
         self.length: int | None = None
         self.in_body = False
+        self.left_in: Position | None = None
+        """The step whose body ended the last pass, by `break` or by an exception."""
         self.logged_loss: float | None = None
 
     def over(self, source: Any, group: int, until: float = math.inf) -> Generator[Any, None, bool]:
         """Returns True if the source ran out, and False at `until` or after a rollback."""
         keeper, services = self._keeper, self._services
         self._tracked.observe()
+        self.left_in = None
         place = keeper.cursor if keeper.target is None else keeper.target.cursor
         if keeper.target is not None:
             services.seed = keeper.target.stored.state["run"]["seed"]
@@ -60,6 +64,9 @@ class Passes:
                 try:
                     if deliveries and not self._watch.course.steps_over(cursor.step):
                         yield from self._body(deliveries, group)
+                except GeneratorExit:
+                    self.left_in = cursor.position
+                    raise
                 finally:
                     cursor.step, cursor.batch, cursor.bookmark = cursor.step + 1, cursor.batch + 1, feed.bookmark()
                     keeper.moved = True

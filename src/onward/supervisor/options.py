@@ -48,4 +48,4 @@ class Options:
             flags += ["--rdzv-backend=c10d", f"--rdzv-endpoint={self.rdzv_endpoint}", "--rdzv-id=onward"]
         else:
             flags += ["--rdzv-backend=static", f"--rdzv-endpoint={self.rdzv_endpoint}", f"--node-rank={self.node_rank}"]
-        return [sys.executable, "-m", "torch.distributed.run", *flags, *command]
+        return [sys.executable, "-m", "torch.distributed.run", *flags, "--", *command]

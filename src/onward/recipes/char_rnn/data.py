@@ -86,8 +86,7 @@ def from_text(
         ) from None
     if passed_over:
         note(
-            f"Passed over {units.count(len(passed_over), 'file')} that are not text: "
-            f"{units.some(list(map(str, passed_over)), 3)}."
+            f"Passed over {units.count(len(passed_over), 'binary file')}: {units.some(list(map(str, passed_over)), 3)}."
         )
     name = ", ".join(map(str, paths[:3])) + (", …" if len(paths) > 3 else "")
     if (size := sum(file.stat().st_size for file in files)) > (memory := psutil.virtual_memory().total):
