@@ -61,7 +61,7 @@ def test_killing_any_rank_resumes_bit_for_bit(fsdp, style):
     plan = {"fsdp": fsdp, "kill": [[0, 1], [1, 3], [2, 5]], **style}
     for _ in plan["kill"]:
         ranks = launch("run", **plan)
-        assert -9 in [rank.code for rank in ranks], ranks[0].err
+        assert -9 in [rank.code for rank in ranks], "".join(rank.err for rank in ranks)
     succeed("run", **plan)
     assert_same_weights("calm", "run")
     assert not events("run", "inexact")

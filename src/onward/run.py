@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -17,6 +17,7 @@ from onward.loop.attempt import Attempt
 from onward.loop.cursor import Position
 from onward.loop.settings import Best, Settings, accepted, config_of, whole_number
 from onward.policy import Policy
+from onward.record.callbacks import Callback
 
 
 class Run:
@@ -41,6 +42,8 @@ class Run:
         policy: Policy = Policy(),  # noqa: B008 (it is frozen)
         accept: str | Collection[str] = (),
         progress: bool = True,
+        tensorboard: bool = False,
+        callbacks: Iterable[Callback] = (),
     ) -> None:
         self.directory = Path(os.environ.get("ONWARD_DIR") or directory).expanduser().absolute()
         self._tracked = tracked
@@ -55,6 +58,8 @@ class Run:
             policy=policy,
             accept=accepted(accept),
             progress=progress,
+            tensorboard=tensorboard,
+            callbacks=tuple(callbacks),
         )
         self._latest: Attempt | None = None
         self._open = False

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import onward
-from onward.cli import folders, recipes, supervising
+from onward.cli import explaining, folders, recipes, supervising
 from onward.recipes.char_rnn import options as char_rnn
 
 
@@ -47,7 +47,10 @@ def demo(steps: Annotated[int, typer.Option(min=200, help="How long each of the 
 
 
 app.command(context_settings={"allow_interspersed_args": False})(supervising.run)
-for command in (folders.status, folders.checkpoints, folders.export, folders.quarantine):
+for command in (
+    *(explaining.status, explaining.why, explaining.report, explaining.metrics),
+    *(folders.checkpoints, folders.export, folders.quarantine),
+):
     app.command()(command)
 
 _char_rnn = _group("A character-level language model, in place of torch-rnn.")

@@ -13,7 +13,6 @@ import typer
 from onward import units
 from onward.checkpoint import retention
 from onward.errors import UsageError
-from onward.explain import status as explain
 from onward.record import catalog, lines
 from onward.record.journal import say
 from onward.record.layout import Folder, Lock
@@ -32,13 +31,6 @@ def _held(folder: Folder) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def status(directory: Directory, as_json: AsJson = False) -> None:
-    """Show a run's state, metrics, checkpoints and quarantine."""
-    folder = Folder.existing(directory)
-    facts = explain.status(folder)
-    print(json.dumps(facts, indent=1) if as_json else explain.render(folder, facts))
 
 
 def _examined(folder: Folder, *, verify: bool) -> list[dict[str, Any]]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import time
+from pathlib import Path
 from typing import Any
 
 from onward import units
@@ -79,3 +81,22 @@ def render(folder: Folder, facts: dict[str, Any]) -> str:
     if facts["state"] == "crashed" and not facts["message"]:
         rows.append(("message", "The process ended without a word, as by kill -9. The same command resumes it."))
     return units.printable("\n".join([str(folder.path), *(f"  {title:<13}{text}" for title, text in rows)]))
+
+
+def render_table(root: Path, runs: list[dict[str, Any]]) -> str:
+    names = list(dict.fromkeys(name for run in runs for name in run["metrics"]))[:4]
+    rows = [["run", "state", "step", "epoch", "restarts", "set aside", *names, "updated"]]
+    for run in runs:
+        values = (run["metrics"].get(name, "") for name in names)
+        rows.append(
+            [
+                os.path.relpath(run["path"], root),
+                run["state"] + (" (not saving)" if run["warning"] else ""),
+                *(f"{number:,}" for number in (run["step"], run["epoch"], run["restarts"], len(run["quarantined"]))),
+                *(f"{value:.5g}" if isinstance(value, float) else str(value) for value in values),
+                f"{units.duration(max(0, time.time() - run['updated']))} ago" if run["updated"] else "",
+            ]
+        )
+    rows = [[units.printable(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -64,7 +64,9 @@ class Parallel:
         if wrapper.static_graph or any(sparse) or wrapper._use_python_reducer:
             self._rigid = True
             if self._ranks.world > 2:
-                self.inexact = "DDP adds up sparse or static_graph gradients in another order in a process's first steps"
+                self.inexact = (
+                    "DDP adds up sparse or static_graph gradients in another order in a process's first steps"
+                )
             return
         self._reduced.append((wrapper, parameters))
         if not wrapper.find_unused_parameters and not wrapper._has_rebuilt_buckets:

@@ -35,12 +35,15 @@ from onward.loop.safe_point import SafePoint
 from onward.loop.settings import Settings
 from onward.loop.signals import Signals
 from onward.ranks import PeerLost, Ranks
+from onward.record import catalog
+from onward.record.callbacks import Callbacks
 from onward.record.journal import Journal
 from onward.record.layout import Folder, Lock, make_folder
 from onward.record.ledger import Ledger
 from onward.record.metrics import Metrics
 from onward.record.pulse import Phase, Pulse
 from onward.record.quarantine import Quarantine
+from onward.record.tensorboard import EventFiles
 
 _LOST_CONTACT = (
     "Connection closed by peer",
@@ -59,7 +62,8 @@ class Attempt:
             try:
                 self.resumed = self.keeper.enter()
                 self._store.open()
-                self._warn_at_start()
+                if self._ranks.first:
+                    self._warn_at_start()
             except BaseException as error:
                 self._record_ending(error)
                 raise
@@ -79,9 +83,13 @@ class Attempt:
         self._hold_folder()
         self._pulse = pulse = Pulse()
         pulse.connect(ranks.rank, directory=str(directory), world=ranks.world)
-        journal.listener = pulse.relay
+        journal.listeners.append(pulse.relay)
         pulse.orders = _common_orders(ranks.gather(pulse.orders))
         self.metrics = metrics = Metrics(self._folder.metrics, writes=ranks.first)
+        trackers = [*settings.callbacks, *([EventFiles(directory / "tensorboard")] if settings.tensorboard else ())]
+        if trackers and ranks.first and replay is None:
+            metrics.listener = Callbacks(trackers)
+            journal.listeners.append(metrics.listener)
         quarantine = Quarantine(self._folder, policy, writes=ranks.first)
         course = Course(Ledger(self._folder.course, writes=ranks.first))
         self._progress = Progress(enabled=settings.progress and ranks.first)
@@ -139,7 +147,7 @@ class Attempt:
         each = self.keeper.expected_bytes + self.tracked.expected_optimizer_bytes()
         count = settings.keep + 1 + (settings.best is not None)  # a new one is whole before an old one goes
         disk = Disk.under(self._folder.path)
-        held = sum(file.stat().st_size for file in self._folder.checkpoints.glob("*/*") if file.is_file())
+        held = sum(catalog.size_of(manifest) for _, manifest in catalog.readable(self._folder))
         if disk.free is not None and disk.free + held < count * each:
             then = "the spare will be used" if settings.spare else "fewer will be kept"
             message = (

@@ -103,6 +103,7 @@ class Keeper:
         self.saver.forget_after(self.cursor.step)
         message = f"Resuming {self._folder.path} at step {self.cursor.step:,}, epoch {self.cursor.epoch:,}."
         facts: dict[str, Any] = {"path": str(stored.checkpoint.path), "config": settings.config}
+        facts |= self._metrics.last_seen()
         self._journal.record("resumed", message, step=self.cursor.step, epoch=self.cursor.epoch, **facts)
         self._announce(self._tracked.restore(stored.state, entering=True))
         self._announce_differences(stored.state)
@@ -254,6 +255,7 @@ class Keeper:
 
     def save(self, reason: str, *, resumable: bool = True) -> None:
         self._services.pulse.beat(Phase.SAVING)
+        asked = time.monotonic()
         self.saver.clear_the_way()
         started = time.monotonic()
         self.saver.submit(self.snapshot(reason, resumable=resumable), time.monotonic() - started)
@@ -261,6 +263,7 @@ class Keeper:
             self.request, self.moved = "", False
         if self.saver.safe_step is None and not self.saver.last.failures:
             self.saver.wait()  # the folder holds a whole checkpoint from the first step on
+        self._journal.seconds["saving"] += time.monotonic() - asked
         self._services.pulse.beat(Phase.OUTSIDE if resumable else Phase.STEPPING)
 
     def flush(self, patience: float, *, until_signal: bool = False) -> bool:

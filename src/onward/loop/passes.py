@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -92,7 +93,7 @@ class Passes:
         keeper, services = self._keeper, self._services
         ranks, quarantine, cursor = services.ranks, services.quarantine, keeper.cursor
         services.pulse.move(Phase.LOADING, cursor.step, cursor.epoch, cursor.batch)
-        deliveries, interrupted, halt = None, False, ""
+        deliveries, interrupted, halt, asked = None, False, "", time.monotonic()
         try:
             deliveries = feed.take(group, cursor.step)
             if deliveries and self._kills_body(deliveries[0]):
@@ -101,6 +102,7 @@ class Passes:
             interrupted = True
         except Halt as error:
             halt = str(error)
+        services.journal.seconds["loading"] += time.monotonic() - asked
         votes = [bool(quarantine.news), bool(halt), interrupted, deliveries is None, not deliveries]
         news, halting, any_interrupted, exhausted, empty = ranks.highest(votes)
         if news:

@@ -12,6 +12,7 @@ from typing import Any
 from onward.checkpoint.cadence import Cadence
 from onward.errors import UsageError
 from onward.policy import Policy
+from onward.record.callbacks import Callback
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Settings:
     policy: Policy
     accept: frozenset[str]
     progress: bool
+    tensorboard: bool
+    callbacks: tuple[Callback, ...]
 
 
 def whole_number(value: Any, name: str, least: int) -> int:

@@ -13,6 +13,8 @@ from onward import units
 from onward.record.layout import Folder
 from onward.record.lines import AppendLog, Record
 
+_TIMED = ("saved", "rolled_back", "finished", "stopped", "halted", "crashed")
+
 
 def write_stderr(text: str) -> None:
     """A closed terminal or a full disk under stderr must not end training, nor change the exit code."""
@@ -36,8 +38,10 @@ class Journal:
         self._log = AppendLog(folder.journal)
         self._rank, self._world = rank, world
         self._said: set[str] = set()
-        self.listener: Callable[[Record], None] | None = None
-        """Hears of each event even if the disk is full."""
+        self.listeners: list[Callable[[Record], None]] = []
+        """They hear of each event even if the disk is full."""
+        self.seconds = {"loading": 0.0, "saving": 0.0}
+        """What this attempt has waited for so far. Saves and endings carry it, for the report."""
 
     def record(self, event: str, message: str = "", *, own: bool = False, aloud: bool = True, **facts: Any) -> None:
         if self._rank and not own:
@@ -49,10 +53,12 @@ class Journal:
             facts["message"] = message
             if aloud:
                 say(message)
+        if event in _TIMED and any(self.seconds.values()):
+            facts |= {name: round(seconds, 3) for name, seconds in self.seconds.items()}
         record = {"time": round(time.time(), 3), "event": event, **facts}
         self._log.append(record)
-        if self.listener is not None:
-            self.listener(record)
+        for listener in self.listeners:
+            listener(record)
 
     def once(self, topic: str, event: str, message: str, **facts: Any) -> None:
         """For a condition that would otherwise be reported at each epoch or step."""

@@ -21,9 +21,26 @@ class Folder:
         folder = cls(Path(path))
         if not os.path.exists(path):
             raise UsageError(f"{path} does not exist. Give the folder that a run trains into.")
-        if not os.path.isdir(folder.checkpoints) and not os.path.isfile(folder.journal):
-            raise UsageError(f"{path} is not a run's folder: it has no journal.jsonl and no checkpoints/.")
+        if not folder.is_a_run():
+            raise UsageError(f"{path} is not a run's folder: it has no journal.jsonl and no checkpoint.")
         return folder
+
+    @classmethod
+    def all_under(cls, path: Path, depth: int = 3) -> list[Folder]:
+        """The run at `path`, or the runs up to `depth` levels below it."""
+
+        def search(place: Path, levels: int) -> list[Folder]:
+            if cls(place).is_a_run():
+                return [cls(place)]
+            inside = sorted(next(os.walk(place), ("", [], []))[1]) if levels else []
+            return [found for name in inside if not name.startswith(".") for found in search(place / name, levels - 1)]
+
+        return search(path, depth) or [cls.existing(path)]
+
+    def is_a_run(self) -> bool:
+        return (
+            os.path.isfile(self.journal) or os.path.isfile(self.supervisor_lock) or any(self.checkpoints.glob("step-*"))
+        )
 
     @property
     def checkpoints(self) -> Path:

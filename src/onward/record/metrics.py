@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ class Metrics:
         self._writes = writes
         self._log = AppendLog(path)
         self._last_step, self._at_last_step = -1, 0
+        self.listener: Callable[[Record], None] | None = None
         self.latest: dict[str, float | str] = {}
 
     def append(self, step: int, epoch: int, values: Mapping[str, float]) -> None:
@@ -31,7 +32,10 @@ class Metrics:
         self._at_last_step = self._at_last_step + 1 if step == self._last_step else 1
         self._last_step = step
         if self._writes:
-            self._log.append({"step": step, "epoch": epoch, "time": round(time.time(), 3), "metrics": stored})
+            record = {"step": step, "epoch": epoch, "time": round(time.time(), 3), "metrics": stored}
+            self._log.append(record)
+            if self.listener is not None:
+                self.listener({"event": "metrics", **record, "metrics": dict(values)})
 
     def mark(self, step: int) -> dict[str, Any]:
         """What a checkpoint must hold for `rewind`. An epoch's tail and the next batch log at the same step."""
@@ -58,12 +62,27 @@ class Metrics:
                     os.truncate(self._path, offset)
                     break
         self._log.append(*waiting)
+        if self.listener is not None:
+            kept_here = [record for record in since(self._path, step) if record["step"] == step][: self._at_last_step]
+            self.listener({"event": "rewound", "step": step, "kept": kept_here})
+
+    def last_seen(self) -> dict[str, Any]:
+        """How far the attempt before this one got, which only its metrics tell."""
+        with suppress(OSError):
+            for _, record in lines.read_backward(self._path):
+                if _is_metrics(record):
+                    return {"reached": record["step"], "last_seen": record.get("time")}
+        return {}
 
     def sync(self) -> None:
         self._log.sync()
 
     def close(self) -> None:
         self._log.close()
+
+
+def read(path: Path) -> Iterator[Record]:
+    return filter(_is_metrics, lines.read(path))
 
 
 def since(path: Path, step: int) -> list[Record]:

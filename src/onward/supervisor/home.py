@@ -68,7 +68,7 @@ class Home:
     def record(self, event: str, message: str = "", *, aloud: bool = True, **facts: Any) -> None:
         self.settle_for_default()
         assert self._journal is not None
-        self._journal.listener = self.tell
+        self._journal.listeners = [self.tell]
         self._journal.record(event, message, aloud=aloud, **facts)
         if message and aloud:
             self.log.write(f"onward: {message}\n".encode(errors="replace"))

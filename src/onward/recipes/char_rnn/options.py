@@ -78,6 +78,7 @@ class Train:
     keep_every: Annotated[int | None, Option(min=1, help="Keep one for good every so many iterations.")] = None
     spare: Annotated[Path | None, Option(help="A folder on another disk, for when the first is full.")] = None
     seed: Annotated[int, Option(min=0, max=2**62)] = 0
+    tensorboard: Annotated[bool, Option(help="Write event files into the run's folder.")] = False
     speed_benchmark: Annotated[bool, Option(help="Log each iteration's seconds.")] = False
     memory_benchmark: Annotated[bool, Option(help="Log each iteration's memory use.")] = False
     gpu: Gpu = None

@@ -77,7 +77,7 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
     config = _config(options, corpus, shape, first)
     with onward.Run(
         directory, tracked, best="min:val_loss", config=config, seed=options.seed,
-        keep=options.keep, keep_every=options.keep_every, spare=options.spare,
+        keep=options.keep, keep_every=options.keep_every, spare=options.spare, tensorboard=options.tensorboard,
     ) as run:  # fmt: skip
         for batch in run.steps(batches, steps):
             iteration, started = first + run.position.step + 1, time.perf_counter()

@@ -1,0 +1,112 @@
+"""Commands that tell about runs."""
+
+import io
+import json
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onward import units
+from onward.cli.folders import AsJson, Directory
+from onward.errors import UsageError
+from onward.explain import status as explain
+from onward.record.journal import say
+from onward.record.layout import Folder
+
+
+def status(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or a folder of runs.")],
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until no run is running.")] = False,
+    interval: Annotated[float, typer.Option(min=0.1, help="Seconds between looks.")] = 2.0,
+) -> None:
+    """Show a run's state, metrics, checkpoints and quarantine, or a table of several runs."""
+    previous, idle_looks = None, 0
+    while True:
+        folders = Folder.all_under(directory)
+        facts = [explain.status(folder) | {"path": str(folder.path)} for folder in folders]
+        single = folders[0].path == directory
+        if as_json:
+            text = json.dumps(facts[0] if single else facts, indent=None if watch else 1)
+        else:
+            text = explain.render(folders[0], facts[0]) if single else explain.render_table(directory, facts)
+        if watch and sys.stdout.isatty() and not as_json:
+            print("\x1b[H\x1b[J" + text, flush=True)
+        elif facts != previous:
+            print(text, flush=True)
+        idle_looks = 0 if any(one["state"] == "running" for one in facts) else idle_looks + 1
+        if not watch or idle_looks > (previous is not None):  # a second look, in case it ended between two reads
+            return
+        previous = facts
+        time.sleep(interval)
+
+
+def why(
+    source: Annotated[Path, typer.Argument(metavar="DIR|LOG|-", help="A run's folder, anyone's log, or - for stdin.")],
+    as_json: AsJson = False,
+) -> None:
+    """Say why a run died, and what to do about it."""
+    from onward.explain import why as reader
+
+    result = reader.why(source)
+    print(json.dumps(result, indent=1) if as_json else reader.render(result))
+
+
+def _write(out: Path, text: str) -> None:
+    draft = out.with_name(f".{out.name}.partial")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text, "utf-8", "replace")
+        draft.replace(out)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise UsageError(f"{out} cannot be written: {error.strerror}. Choose another place.") from None
+    say(f"Wrote {out} ({units.size(out.stat().st_size)}).")
+
+
+def report(
+    directories: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs' folders, or folders of runs.")],
+    out: Annotated[Path, typer.Option("--out", "--output", "-o", help="The page to write.")] = Path("report.html"),
+) -> None:
+    """Write one self-contained HTML page about one run or several."""
+    from onward.explain.report import page
+
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--out is {out}. Give a name that ends in .html.")
+    _write(out, page(list(dict.fromkeys(folder for path in directories for folder in Folder.all_under(path)))))
+    print(out)
+
+
+def metrics(
+    directory: Directory,
+    csv: Annotated[Path | None, typer.Option(help="Write the CSV here and not to stdout.")] = None,
+    tensorboard: Annotated[Path | None, typer.Option(help="Write an event file into this folder instead.")] = None,
+) -> None:
+    """Export a run's metrics, as CSV or for TensorBoard."""
+    from onward.explain.table import write_csv
+    from onward.record import metrics as records
+    from onward.record.tensorboard import EventFiles
+
+    path = Folder.existing(directory).metrics
+    if tensorboard is not None:
+        files = EventFiles(tensorboard)
+        files.begin(0)
+        for record in records.read(path):
+            files.add(record)
+        try:
+            files.flush()
+        except OSError as error:
+            raise UsageError(f"{tensorboard} cannot be written: {error.strerror}. Choose another place.") from None
+        say(f"View it with: tensorboard --logdir {tensorboard}")
+    if csv is not None:
+        if csv.suffix == ".jsonl":
+            raise UsageError(f"--csv is {csv}. Give a name that ends in .csv.")
+        write_csv(path, text := io.StringIO())
+        _write(csv, text.getvalue())
+    elif tensorboard is None:
+        write_csv(path, sys.stdout)

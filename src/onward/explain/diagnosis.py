@@ -1,0 +1,170 @@
+"""From the clues in a log to its root cause. Pure."""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from onward.explain.knowledge import Clue, Weight, causes
+from onward.explain.scanning import Hit, Scan
+
+_BUG = Clue("unknown", Weight.SYMPTOM, "")
+_EXCEPTION = re.compile(
+    r"(?<![\w.'\"])(?:[a-z_][\w.]{0,80}\.)?(?:[A-Z]\w{0,60}(?:Error|Exception)|Exception|StopIteration)(?::|\s*$)"
+    r"|(?:luajit|lua|th): \S"
+)
+_WRAPPER = re.compile(
+    r"Caught \w+ in (DataLoader|replica|pin)|ChildFailedError|Process(Raised|Exited)Exception"
+    r"|CalledProcessError|SignalException"
+    r"|Exception:\s*$|^\s*(except|raise|class)\b|\| *(except|raise)\b"
+)
+_WARNING = re.compile(r"Warning\b|\bWARN|\bwarn(ing)?\b|\[W\d* |\bW\d{4} |: W \S|\bINFO\b|\bDEBUG\b")
+_RETRY = re.compile(
+    r"(?i)retrying|will retry|falling back|fall back|\bskipping\b|\bignor(ed|ing)\b|set aside|on a retry"
+)
+_SOURCE = re.compile(
+    r'File ".*", line|^\s*(raise|except|if|elif|assert|return|def|import|from|print)\b|^[│|] +(❱ )?\d+ '
+)
+_PROGRESS = re.compile(r"(?i)\b(loss|ppl|perp|acc)\w*\W{1,4}\d|\b(epoch|step|iter\w*|batch)\W{1,4}\d|\d(it/s|s/it)")
+_DONE = re.compile(
+    r"(?i)(train\w*|run|job) (is |has |was )?(finished|complete|done)|(finished|completed|done) train"
+    r"|train_runtime|^\W*done\W*$"
+    r"|fit\W+stopped|epochs completed|Trained for \d"
+)
+_CHAIN = re.compile(r"During handling of the above|was the direct cause")
+_LINES_THAT_PROVE_SURVIVAL = 4
+_LINES_OTHER_RANKS_MAY_PRINT = 200
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str
+    confidence: str
+    evidence: list[tuple[int, str]]
+    advice: list[str]
+
+
+def _exceptions(scan: Scan) -> Iterator[Hit]:
+    """Errors that no clue covers."""
+    covered: dict[int, list[Hit]] = {}
+    for hit in scan.hits:
+        if hit.clue.weight > Weight.HINT and "traceback" not in hit.clue.text:
+            covered.setdefault(hit.line_number, []).append(hit)
+    ignored = False
+    for number, line in scan.tail:
+        ignored = ignored or "Exception ignored in" in line
+        for match in _EXCEPTION.finditer(line):
+            lead, text = line[max(0, match.start() - 100) : match.start()], line[match.start() : match.start() + 400]
+            known = any(hit.clue.text in text.lower() or len(line) < 400 for hit in covered.get(number, ())[:50])
+            if not (known or ignored or _WRAPPER.search(lead[-20:] + text[:80]) or _SOURCE.search(lead)):
+                yield Hit(_BUG, number, match.start(), (lead + text).strip() if len(line) < 500 else text, lead)
+            ignored = False
+
+
+def _weighed(hit: Hit) -> Hit | None:
+    """What a warning mentions has been survived, and quoted source code has not happened."""
+    if _SOURCE.search(hit.lead) and not re.search(r"(Error|Exception)\b:|Traceback", hit.lead):
+        return None
+    after_warning = _WARNING.split(hit.lead)[-1] if _WARNING.search(hit.lead) else None
+    warned = after_warning is not None and "Traceback" not in after_warning and not hit.clue.passing
+    if (warned and not causes()[hit.clue.cause].from_outside) or (_RETRY.search(hit.line) and not hit.clue.passing):
+        return replace(hit, clue=replace(hit.clue, weight=Weight.HINT))
+    return hit
+
+
+class _Timeline:
+    """How much healthy training followed each line."""
+
+    def __init__(self, scan: Scan, hits: list[Hit]) -> None:
+        troubled = {hit.line_number for hit in hits if hit.clue.weight > Weight.HINT}
+        calm = [
+            (number, line[:2000])
+            for number, line in scan.tail
+            if number not in troubled and not _SOURCE.search(line[:2000])
+        ]
+        self._progress = sorted({number for number, line in calm if _PROGRESS.search(line)})
+        self._done = max((number for number, line in calm if _DONE.search(line)), default=0)
+        self._chained = [number for number, line in scan.tail if _CHAIN.search(line)]
+
+    def progress_after(self, hit: Hit) -> int:
+        return len(self._progress) - bisect.bisect_right(self._progress, hit.line_number)
+
+    def survived(self, hit: Hit) -> bool:
+        if hit.clue.passing:
+            return self.progress_after(hit) > 0 and self._done < self._progress[-1]
+        return self._done > hit.line_number or self.progress_after(hit) >= _LINES_THAT_PROVE_SURVIVAL
+
+    def unrelated(self, earlier: Hit, later: Hit) -> bool:
+        between = any(earlier.line_number <= number <= later.line_number for number in self._chained)
+        return self.progress_after(earlier) > self.progress_after(later) + 1 and not between
+
+
+def _root(failures: list[Hit], hints: list[Hit], timeline: _Timeline) -> tuple[Hit, Hit]:
+    """The root, and the failure that it explains. Among equals the earliest wins, since the rest follow from it."""
+    stop = next(
+        (hit for hit in failures if causes()[hit.clue.cause].from_outside and hit.clue.weight > Weight.ECHO), None
+    )
+    if stop is not None:  # what breaks while a job is being stopped is no cause, but Slurm reports memory last
+        failures = [hit for hit in failures if hit.place <= stop.place or hit.clue.text.startswith("oom")]
+    if last_bug := next((hit for hit in reversed(failures) if hit.clue is _BUG), None):
+        failures = [hit for hit in failures if hit.clue.passing or not timeline.unrelated(hit, last_bug)]
+    failure = min(
+        failures,
+        key=lambda hit: (-hit.clue.weight, hit.clue.weight == Weight.ECHO and hit.clue.cause == "unknown", hit.place),
+    )
+    if failure.clue.weight <= Weight.SYMPTOM:
+        for hint in hints:
+            # An ordinary error is put down to a warning only if training got no further after it.
+            close = failure.clue is not _BUG or (
+                timeline.progress_after(hint) <= 1 and failure.line_number - hint.line_number < 200
+            )
+            if failure.clue.cause in hint.clue.explains and hint.place < failure.place and close:
+                return hint, failure
+    return failure, failure
+
+
+def diagnose(scan: Scan) -> Diagnosis:
+    hits = sorted(filter(None, map(_weighed, [*scan.hits, *_exceptions(scan)])), key=lambda hit: hit.place)
+    timeline = _Timeline(scan, hits)
+    failures = [hit for hit in hits if hit.clue.weight > Weight.HINT and not timeline.survived(hit)]
+    if not any(hit.clue.cause != "unknown" or hit.clue is _BUG for hit in failures):
+        failures = [
+            hit
+            for hit in failures
+            if not any(one.clue.weight == Weight.HINT and one.place > hit.place for one in hits[-50:])
+        ]
+    if not failures:
+        return Diagnosis(
+            "none", "medium", [(number, line.strip()[:400]) for number, line in scan.tail[-1:]], causes()["none"].advice
+        )
+    standing = {hit.place for hit in failures}
+    hints = [
+        hit
+        for hit in hits
+        if hit.place not in standing
+        and hit.clue.explains
+        and (
+            (hit.clue in causes()[hit.clue.cause].clues and hit.clue.weight == Weight.HINT)
+            or timeline.progress_after(hit) < _LINES_OTHER_RANKS_MAY_PRINT
+        )
+        and not hit.clue.passing
+    ]
+    root, failure = _root(failures, hints, timeline)
+    cause = causes()[root.clue.cause]
+    alike = [hit for hit in [*hints, *failures] if hit.clue.cause == cause.id and hit.clue.weight != Weight.ECHO]
+    shown = {hit.line: hit for hit in reversed([root, *alike[:40]])}
+    chosen = [root, *[hit for hit in reversed(shown.values()) if hit.line != root.line][:2], failure]
+    chosen += [hit for hit in failures if hit.clue.cause != "unknown" or hit.clue is _BUG][-1:]
+    evidence = list(
+        {hit.line: (hit.line_number, hit.line) for hit in sorted(chosen, key=lambda hit: hit.place)}.values()
+    )
+    leading_up = "\n".join(
+        line[:500] for number, line in reversed(scan.tail) if root.line_number - 60 < number <= root.line_number
+    )
+    confidence = {Weight.SURE: "high", Weight.LIKELY: "medium", Weight.HINT: "medium"}.get(root.clue.weight, "low")
+    confidence = "high" if cause.from_outside and root.clue.weight == Weight.SYMPTOM else confidence
+    return Diagnosis(
+        cause.id, confidence, evidence, cause.advise("\n".join(line for _, line in evidence), leading_up, scan.head)
+    )

@@ -1,0 +1,85 @@
+"""The causes, as written down in causes/*.toml. docs/why.md describes the entries."""
+
+from __future__ import annotations
+
+import enum
+import re
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+class Weight(enum.IntEnum):
+    HINT = 0
+    """No failure by itself, but it explains one that follows."""
+    ECHO = 1
+    """Nearly always the consequence of something else."""
+    SYMPTOM = 2
+    """A failure that something earlier may have caused."""
+    LIKELY = 3
+    SURE = 4
+
+
+@dataclass(frozen=True)
+class Clue:
+    cause: str
+    weight: Weight
+    text: str
+    pattern: str = ""
+    unless: str = ""
+    near: str = ""
+    not_near: str = ""
+    passing: bool = False
+    explains: tuple[str, ...] = ()
+
+    def fits(self, line: str, before: str) -> bool:
+        return not (
+            (self.pattern and not re.search(self.pattern, line))
+            or (self.unless and re.search(self.unless, line))
+            or (self.near and not re.search(self.near, before))
+            or (self.not_near and re.search(self.not_near, before))
+        )
+
+
+@dataclass(frozen=True)
+class Cause:
+    id: str
+    title: str
+    advice: list[str]
+    figures: list[str]
+    clues: list[Clue]
+    from_outside: bool
+
+    def advise(self, *texts: str) -> list[str]:
+        """Each figure comes from the first text that has it. Advice whose figures are missing is left out."""
+        found: dict[str, str] = {}
+        for text in reversed(texts):
+            for pattern in self.figures:
+                if match := re.search(pattern, text):
+                    found |= {name: value for name, value in match.groupdict().items() if value}
+        return [line.format_map(found) for line in self.advice if found.keys() >= set(re.findall(r"{(\w+)}", line))]
+
+
+def _cause(name: str, entry: dict[str, Any]) -> Cause:
+    clues = []
+    for weight in Weight:
+        for clue in entry.get(weight.name.lower(), ()):
+            fields: dict[str, Any] = {"text": clue} if isinstance(clue, str) else dict(clue)
+            fields["explains"] = tuple(fields.get("explains", entry.get("explains", ())))
+            clues.append(Clue(name, weight, **fields))
+    return Cause(
+        name, entry["title"], entry["advice"], entry.get("figures", []), clues, entry.get("from_outside", False)
+    )
+
+
+@cache
+def causes() -> dict[str, Cause]:
+    files = sorted((Path(__file__).parent / "causes").glob("*.toml"))
+    return {file.stem: _cause(file.stem, tomllib.loads(file.read_text("utf-8"))) for file in files}

@@ -1,0 +1,158 @@
+"""One pass over a log of any size, in bounded memory, to find the lines that hold a clue."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import IO
+
+from ahocorasick_rs import BytesAhoCorasick, Implementation
+
+from onward.explain.knowledge import Clue, causes
+
+_BLOCK = 1 << 18
+_BEFORE, _AFTER, _CONTEXT = 240, 500, 1500
+_KEPT_OF_EACH = 4
+_NOISE = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|(?:\\x1b|\\033|\\u001b|\^\[|\ufffd)\[[\d;]*m|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]"
+)
+
+
+def cleaned(data: bytes) -> str:
+    return _NOISE.sub("", data.decode("utf-8", "replace"))
+
+
+@dataclass(frozen=True)
+class Hit:
+    clue: Clue
+    line_number: int
+    column: int
+    line: str
+    """Or the part of it around the clue, if it is long."""
+    lead: str
+    """What of that comes before the clue."""
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.line_number, self.column
+
+
+@dataclass
+class Scan:
+    hits: list[Hit] = field(default_factory=list)
+    head: str = ""
+    tail: list[tuple[int, str]] = field(default_factory=list)
+    """The last lines, with their numbers. A progress bar's frames count as lines of one number."""
+
+
+def _raw_blocks(file: IO[bytes]) -> Iterator[bytes]:
+    block = file.read(_BLOCK)
+    if not block.startswith(b"\x1f\x8b"):
+        while block:
+            yield block
+            block = file.read(_BLOCK)
+        return
+    unzip = zlib.decompressobj(31)
+    while block:
+        try:
+            yield unzip.decompress(block, _BLOCK)
+        except zlib.error:  # what came before the damage is still worth reading
+            return
+        block = unzip.unused_data if unzip.eof else unzip.unconsumed_tail
+        unzip = zlib.decompressobj(31) if unzip.eof else unzip
+        block = block or file.read(_BLOCK)
+    yield unzip.flush()
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    for mark, encoding in (
+        (codecs.BOM_UTF32_LE, "utf-32"),
+        (codecs.BOM_UTF32_BE, "utf-32"),
+        (b"\xff\xfe", "utf-16"),
+        (b"\xfe\xff", "utf-16"),
+    ):
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[0:2000:2], head[1:2000:2]
+    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
+        if zeros.count(0) > len(zeros) / 2 and letters.count(0) < len(letters) / 10:
+            return encoding
+    return None
+
+
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    """As UTF-8, each ending at the end of a line, or failing that of a word."""
+    decoder, rest, first = None, b"", True
+    for block in filter(None, _raw_blocks(file)):
+        if first and (encoding := _wide_encoding(block)):
+            decoder = codecs.getincrementaldecoder(encoding)("replace")
+        block = rest + (
+            decoder.decode(block).encode() if decoder else block.removeprefix(codecs.BOM_UTF8) if first else block
+        )
+        first, cut = False, max(block.rfind(b"\n"), block.rfind(b"\r")) + 1
+        cut = cut or (len(block) - _AFTER if len(block) > 2 * _BLOCK else 0)
+        rest = block[cut:]
+        yield block[:cut]
+    yield rest
+
+
+@cache
+def _matcher() -> tuple[BytesAhoCorasick, list[list[Clue]]]:
+    by_text = defaultdict(list)
+    for cause in causes().values():
+        for clue in cause.clues:
+            by_text[clue.text.encode()].append(clue)
+    return BytesAhoCorasick(list(by_text), implementation=Implementation.DFA), list(by_text.values())
+
+
+def _hits(block: bytes, earlier: bytes, first_line: int, *, thorough: bool) -> Iterator[Hit]:
+    """Far from the log's end, only the first and last sighting of each text in a block is looked at."""
+    automaton, clues = _matcher()
+    found = automaton.find_matches_as_indexes(block.lower(), overlapping=True)
+    if not thorough:
+        found = [*{one[0]: one for one in found}.values(), *{one[0]: one for one in reversed(found)}.values()]
+    line_number, counted, line_start = first_line, 0, 0
+    for number, start, end in sorted(set(found), key=lambda one: one[1]):
+        if newlines := block.count(b"\n", counted, start):
+            line_number, line_start = line_number + newlines, block.rfind(b"\n", counted, start) + 1
+        counted, low = start, max(line_start, start - _BEFORE)
+        low = max(low, block.rfind(b"\r", low, start) + 1)
+        line = cleaned(block[low:end] + re.split(rb"[\r\n]", block[end : end + _AFTER], maxsplit=1)[0]).strip()
+        for clue in clues[number]:
+            before = (
+                cleaned(
+                    (earlier[start - _CONTEXT :] if start < _CONTEXT else b"") + block[max(0, start - _CONTEXT) : start]
+                )
+                if clue.near or clue.not_near
+                else ""
+            )
+            if clue.fits(line, before):
+                yield Hit(clue, line_number, start - line_start, line, cleaned(block[low:start]))
+
+
+def scan(file: IO[bytes]) -> Scan:
+    result, line_number, earlier = Scan(), 1, b""
+    first: defaultdict[Clue, list[Hit]] = defaultdict(list)
+    last: defaultdict[Clue, deque[Hit]] = defaultdict(lambda: deque(maxlen=_KEPT_OF_EACH))
+    waiting: deque[bytes] = deque()
+    held = 0
+    for block in filter(None, _blocks(file)):
+        result.head = result.head or cleaned(block[: 1 << 15])
+        waiting.append(block)
+        held += len(block)
+        while held - len(waiting[0]) >= _BLOCK:
+            block = waiting.popleft()
+            for hit in _hits(block, earlier, line_number, thorough=False):
+                (first if len(first[hit.clue]) < _KEPT_OF_EACH else last)[hit.clue].append(hit)
+            line_number, earlier, held = line_number + block.count(b"\n"), block[-_CONTEXT:], held - len(block)
+    tail = cleaned(b"".join(waiting))
+    result.hits = sorted((hit for hits in (*first.values(), *last.values()) for hit in hits), key=lambda hit: hit.place)
+    result.hits += _hits(tail.encode(), earlier, line_number, thorough=True)
+    for number, line in enumerate(tail.split("\n"), line_number):
+        result.tail += [(number, frame) for frame in line.split("\r") if frame.strip()]
+    return result

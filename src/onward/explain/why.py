@@ -1,0 +1,175 @@
+"""`onward why`, for a run's folder and for anyone's log."""
+
+from __future__ import annotations
+
+import sys
+import textwrap
+import time
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any
+
+from onward import units
+from onward.errors import UsageError
+from onward.explain import history
+from onward.explain.diagnosis import diagnose
+from onward.explain.history import Incident
+from onward.explain.knowledge import causes
+from onward.explain.scanning import scan
+from onward.explain.status import status
+from onward.record import lines
+from onward.record.layout import Folder
+
+_OF_EACH_KIND = 5
+
+
+def why(path: Path) -> dict[str, Any]:
+    """`cause`, `evidence` and `advice` are a public contract."""
+    if str(path) == "-":
+        return _of_log(sys.stdin.buffer, "The input")
+    if path.is_dir():
+        return _of_run(Folder.existing(path))
+    try:
+        with open(path, "rb") as file:
+            return _of_log(file, str(path))
+    except OSError as error:
+        raise UsageError(
+            f"{path} cannot be read: {error.strerror}. Give a log, a run's folder, or - for stdin."
+        ) from None
+
+
+def _of_log(file: IO[bytes], name: str) -> dict[str, Any]:
+    found = scan(file)
+    if not found.tail and not found.hits:
+        raise UsageError(f"{name} is empty. Errors go to stderr, so look for the job's other log, or run it with 2>&1.")
+    diagnosis = diagnose(found)
+    if diagnosis.cause == "none" and found.head.count("\ufffd") > len(found.head) / 5:
+        raise UsageError(
+            f"{name} is binary, or compressed with something other than gzip. Unpack it, or pipe it to `onward why -`."
+        )
+    return {
+        "cause": diagnosis.cause,
+        "title": causes()[diagnosis.cause].title,
+        "confidence": diagnosis.confidence,
+        "evidence": [line for _, line in diagnosis.evidence],
+        "lines": [number for number, _ in diagnosis.evidence],
+        "advice": "\n".join(diagnosis.advice),
+    }
+
+
+def _of_run(folder: Folder) -> dict[str, Any]:
+    events, facts = list(lines.read(folder.journal)), status(folder)
+    log = folder.path / "output.log"
+    if (
+        log.is_file()
+        and facts["state"] in ("crashed", "halted")
+        and not any(e.get("event") == "started" for e in events)
+    ):
+        return why(log)  # a script without the library
+    story = history.incidents(events)
+    faults = [incident for incident in story if incident.cause]
+    last_start = max((e.get("time", 0) for e in events if e.get("event") in ("started", "resumed")), default=0)
+    ending = next((one for one in reversed(faults) if one.kind == facts["state"] and one.time >= last_start), None)
+    if ending is None and facts["state"] == "crashed":
+        message = "The process ended without a word, as by kill -9, the out-of-memory killer or a power cut."
+        story.append(ending := Incident(facts["updated"] or 0, facts["step"], "crashed", message, "unknown"))
+    # For a run that is alive or finished, the cause is the fault that it met most often.
+    common = Counter(one.cause for one in faults if one.cause != "unknown").most_common(1)
+    cause = str(ending.cause if ending else common[0][0] if common else "unknown" if faults else "none")
+    evidence = [ending] if ending else [one for one in faults if one.cause == cause][:3]
+    spent = history.time_spent(events, facts["updated"] or 0)
+    return {
+        "cause": cause,
+        "title": causes()[cause].title,
+        "confidence": "low" if cause == "unknown" else "high",
+        "evidence": [one.message for one in evidence],
+        "advice": "\n".join(_still_to_do(folder, facts, story, ending)),
+        "state": facts["state"],
+        "step": facts["step"],
+        "story": [asdict(incident) for incident in story],
+        "cost": {"seconds": round(spent.lost, 1), "steps": spent.steps_repeated, "restarts": facts["restarts"]},
+    }
+
+
+def _still_to_do(folder: Folder, facts: dict[str, Any], story: list[Incident], ending: Incident | None) -> list[str]:
+    steps = []
+    if ending is not None:
+        steps += (
+            causes()[ending.cause].advise(ending.message)
+            if ending.kind == "crashed" and ending.cause not in (None, "unknown")
+            else []
+        )
+        saved = f" It resumes from step {facts['checkpoints'][-1]['step']:,}." if facts["checkpoints"] else ""
+        first = {"halted": "Do what the last message says, then run", "stopped": "Run"}.get(
+            ending.kind, "Once the cause is mended, run"
+        )
+        steps.append(f"{first} the same command again.{saved}")
+        if "without a word" in ending.message:
+            steps.append(
+                "`dmesg -T | grep -i kill` shows if memory ran out. Under `onward run` the signal is recorded, and "
+                "it restarts."
+            )
+    if facts["warning"]:
+        steps.append(f"Checkpoints are not being written. {facts['warning']}")
+    if facts["quarantined"]:
+        count = units.count(len(facts["quarantined"]), "sample is", "samples are")
+        steps.append(f"{count} set aside. List them with `onward quarantine {folder.path}`; once mended, add --clear.")
+    steps += [one.message for one in story if one.kind == "summary"][-1:]
+    kinds = Counter(one.kind for one in story)
+    if kinds["damaged"]:
+        steps.append("A checkpoint was damaged after it had been written and synced. Have that disk checked.")
+    if kinds["rolled_back"] and facts["state"] != "halted":
+        steps.append("The run rolled back. If that recurs, lower the learning rate or set clip=.")
+    if kinds["split"]:
+        steps.append(
+            "Batches are trained in parts, for lack of memory. A smaller batch with group= does the same faster."
+        )
+    return steps or ["Nothing."]
+
+
+def _wrapped(text: str, lead: str) -> str:
+    first, *rest = text.split("\n")
+    return "\n".join(
+        [
+            textwrap.fill(first, 120, initial_indent=lead, subsequent_indent=" " * len(lead)),
+            *(" " * len(lead) + line for line in rest),
+        ]
+    )
+
+
+def render(result: dict[str, Any]) -> str:
+    if "story" in result:
+        parts = _story(result)
+    else:
+        doubt = "" if result["cause"] in ("none", "unknown") else f", {result['confidence']} confidence"
+        parts = [f"{result['title']} ({result['cause']}{doubt}).", ""]
+        parts += [f"  line {number}: {line}" for number, line in zip(result["lines"], result["evidence"], strict=True)]
+    parts += ["", "What to do:", *(_wrapped(line, "  - ") for line in result["advice"].splitlines())]
+    return units.printable("\n".join(parts))
+
+
+def _story(result: dict[str, Any]) -> list[str]:
+    state, cause, cost = result["state"], result["cause"], result["cost"]
+    opening = f"The run {'is running' if state == 'running' else state}, at step {result['step']:,}."
+    if cause == "none":
+        parts = [f"{opening} Nothing went wrong."]
+    elif state in ("running", "finished"):
+        parts = [f"{opening} It survived these faults, chiefly {cause}."]
+    else:
+        parts = [f"{opening} {result['title']} ({cause})."]
+    totals, seen = Counter(one["kind"] for one in result["story"]), Counter[str]()
+    parts += [""] * bool(totals)
+    for incident in result["story"]:
+        kind = incident["kind"]
+        seen[kind] += 1
+        if seen[kind] < _OF_EACH_KIND or seen[kind] == totals[kind]:
+            parts.append(
+                _wrapped(incident["message"], time.strftime("  %b %d %H:%M:%S  ", time.localtime(incident["time"])))
+            )
+        elif seen[kind] == _OF_EACH_KIND:
+            parts.append(f"{'':19}({totals[kind] - _OF_EACH_KIND:,} more of the kind {kind!r} are left out)")
+    if cost["steps"] or cost["restarts"]:
+        figures = f"{units.count(cost['restarts'], 'restart')}, {units.count(cost['steps'], 'step')} done again"
+        parts += ["", f"The cost: {figures}, and {units.duration(cost['seconds'])} lost."]
+    return parts
