@@ -18,14 +18,15 @@ _EXCEPTION = re.compile(
 _WRAPPER = re.compile(
     r"Caught \w+ in (DataLoader|replica|pin)|ChildFailedError|Process(Raised|Exited)Exception"
     r"|CalledProcessError|SignalException"
-    r"|Exception:\s*$|^\s*(except|raise|class)\b|\| *(except|raise)\b"
+    r"|Exception:\s*$"
 )
+_QUOTED = re.compile(r"\b(except|raise|class) [\w .,(]*$")
 _WARNING = re.compile(r"Warning\b|\bWARN|\bwarn(ing)?\b|\[W\d* |\bW\d{4} |: W \S|\bINFO\b|\bDEBUG\b")
 _RETRY = re.compile(
-    r"(?i)retrying|will retry|falling back|fall back|\bskipping\b|\bignor(ed|ing)\b|set aside|on a retry"
+    r"(?i)retrying|will retry|retry loop|falling back|fall back|\bskipping\b|\bignor(ed|ing)\b|set aside|on a retry"
 )
 _SOURCE = re.compile(
-    r'File ".*", line|^\s*(raise|except|if|elif|assert|return|def|import|from|print)\b|^[│|] +(❱ )?\d+ '
+    r'File ".*", line|(^|\s{3})\s*(raise|except|if|elif|assert|return|def|import|from|print)\b|^[│|] +(❱ )?\d+ '
 )
 _PROGRESS = re.compile(r"(?i)\b(loss|ppl|perp|acc)\w*\W{1,4}\d|\b(epoch|step|iter\w*|batch)\W{1,4}\d|\d(it/s|s/it)")
 _DONE = re.compile(
@@ -57,15 +58,17 @@ def _exceptions(scan: Scan) -> Iterator[Hit]:
         ignored = ignored or "Exception ignored in" in line
         for match in _EXCEPTION.finditer(line):
             lead, text = line[max(0, match.start() - 100) : match.start()], line[match.start() : match.start() + 400]
+            text = text.partition(" Traceback")[0]  # in a paste, the next error follows on the same line
             known = any(hit.clue.text in text.lower() or len(line) < 400 for hit in covered.get(number, ())[:50])
-            if not (known or ignored or _WRAPPER.search(lead[-20:] + text[:80]) or _SOURCE.search(lead)):
-                yield Hit(_BUG, number, match.start(), (lead + text).strip() if len(line) < 500 else text, lead)
+            if not (known or _WRAPPER.search(text[:120]) or _QUOTED.search(lead)):
+                clue = replace(_BUG, weight=Weight.HINT) if ignored else _BUG
+                yield Hit(clue, number, match.start(), (lead + text).strip() if len(line) < 500 else text, lead)
             ignored = False
 
 
 def _weighed(hit: Hit) -> Hit | None:
     """What a warning mentions has been survived, and quoted source code has not happened."""
-    if _SOURCE.search(hit.lead) and not re.search(r"(Error|Exception)\b:|Traceback", hit.lead):
+    if hit.clue is not _BUG and _SOURCE.search(hit.lead) and not re.search(r"(Error|Exception)\b:|Traceback", hit.lead):
         return None
     after_warning = _WARNING.split(hit.lead)[-1] if _WARNING.search(hit.lead) else None
     warned = after_warning is not None and "Traceback" not in after_warning and not hit.clue.passing

@@ -195,8 +195,8 @@ def page(folders: Sequence[Folder]) -> str:
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'; "
-        f"script-src 'sha256-{digest}'\">"
-        f"{_tag('title', f'{title} · Onward')}<style>{asset('uPlot.min.css')}{asset('report.css')}</style></head><body>{body}"
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        f"{_tag('title', f'{title} · Onward')}<style>{asset('uPlot.min.css')}{asset('report.css')}</style></head>"
+        f"<body>{body}"
         f'<script id="data" type="application/json">{_chart_data(runs)}</script><script>{script}</script></body></html>'
     )

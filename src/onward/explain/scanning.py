@@ -87,13 +87,15 @@ def _wide_encoding(head: bytes) -> str | None:
 
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     """As UTF-8, each ending at the end of a line, or failing that of a word."""
-    decoder, rest, first = None, b"", True
+    decoder, rest, first, only_returns = None, b"", True, True
     for block in filter(None, _raw_blocks(file)):
         if first and (encoding := _wide_encoding(block)):
             decoder = codecs.getincrementaldecoder(encoding)("replace")
         block = rest + (
             decoder.decode(block).encode() if decoder else block.removeprefix(codecs.BOM_UTF8) if first else block
         )
+        only_returns = only_returns and b"\n" not in block
+        block = block.replace(b"\r", b"\n") if only_returns else block
         first, cut = False, max(block.rfind(b"\n"), block.rfind(b"\r")) + 1
         cut = cut or (len(block) - _AFTER if len(block) > 2 * _BLOCK else 0)
         rest = block[cut:]
