@@ -1,6 +1,7 @@
 """Promise 1: stop anywhere, and end with the same bits."""
 
 import functools
+import itertools
 import os
 import random
 
@@ -233,6 +234,30 @@ def test_a_sampler_that_does_not_repeat_is_reported(tmp_path):
     crashed(train, tmp_path, loader=loader, in_body=crash_at(2))
     train(tmp_path, loader=loader)
     assert "another order" in events(tmp_path, "inexact")[0]["message"]
+
+
+def test_a_stream_that_does_not_replay_alike_is_reported(tmp_path):
+    def script(stop=None):
+        endless = itertools.count()
+        with onward.Run(tmp_path, {}, every=1) as run:
+            for _ in run.epochs(2):
+                for _ in run.batches(itertools.islice(endless, 4)):
+                    crash_at(stop)(run)
+
+    crashed(script, 6)
+    script()
+    assert "other samples" in events(tmp_path, "inexact")[0]["message"]
+
+
+def test_steps_go_on_through_one_generator_and_resume_in_it(tmp_path):
+    def script(stop=None):
+        endless = (number for number in itertools.count())
+        with onward.Run(tmp_path, {}, every=1) as run:
+            return [(batch, crash_at(stop)(run))[0] for goal in (3, 6) for batch in run.steps(endless, goal)]
+
+    crashed(script, 4)
+    assert script() == [4, 5]
+    assert not events(tmp_path, "inexact")
 
 
 def test_a_new_batch_size_neither_loses_nor_repeats_a_sample(tmp_path):

@@ -118,7 +118,7 @@ def test_a_bug_a_halt_and_a_usage_error_are_not_restarted(plan, code, said):
 
 @pytest.mark.parametrize("hang", ["sleep", "spin"])
 def test_a_hang_is_dumped_and_restarted_and_a_long_validation_is_not(hang):
-    supervised("--hang-timeout", 2, *faulty(once={12: hang}, validation=4, pause=0.15, options={"workers": 1}))
+    supervised("--hang-timeout", 2, *faulty(once={12: hang}, validation=3.5, pause=0.15, options={"workers": 1}))
     (crash,) = events("run", "crashed")
     assert (crash["cause"], crash["step"], "in suffer" in crash["stacks"]) == ("hang", 12, True)
     assert_like_a_calm_run()
@@ -270,6 +270,11 @@ def test_a_failing_notify_command_is_reported_and_harmless():
 def test_bad_usage(arguments, said):
     err = supervised(*arguments, code=2)
     assert said in err and "Traceback" not in err
+
+
+def test_a_usage_error_leaves_no_folder():
+    supervised("--dir", "run", *plain("raise SystemExit(2)"), code=2)
+    assert not os.listdir()
 
 
 def test_a_second_supervisor_is_refused():

@@ -58,6 +58,8 @@ def loss(run, model, scores, batch):
 
 def in_body(run):
     time.sleep(plan.get("pause", 0))
+    if run.position.step == 7:
+        validate(run)
     hoard.append(b"x" * plan.get("leak", 0))
     if plan.get("daemon") and first_time("daemon"):
         subprocess.Popen(["sleep", "1000"], start_new_session=True)
@@ -65,11 +67,11 @@ def in_body(run):
         print("step", run.position.step, flush=True)
 
 
-def in_tail(run):
-    busy_until = time.monotonic() + plan.get("validation", 0) * (run.position.epoch == 0)
+def validate(run):
+    busy_until = time.monotonic() + plan.get("validation", 0) * (run.position.step in (5, 7))
     while time.monotonic() < busy_until:
         pass
 
 
 options = {"epochs": 3, "every": 2, "workers": 0} | plan.get("options", {})
-train(plan.get("directory", "run"), dataset=Deadly(), loss=loss, in_body=in_body, in_tail=in_tail, **options)
+train(plan.get("directory", "run"), dataset=Deadly(), loss=loss, in_body=in_body, in_tail=validate, **options)

@@ -81,6 +81,8 @@ class Feed:
         self.step = 0
         self.length: int | None = None
         """Batches in the pass, if known."""
+        self.in_place = False
+        """Whether the source is an iterator that stands where the last pass left it."""
         self._seed = randomness.derive(services.seed, epoch, part)
 
     def fingerprint(self) -> dict[str, Any]:

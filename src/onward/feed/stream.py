@@ -50,7 +50,7 @@ class StreamFeed(Feed):
         inspection.set_epoch(self._dataset, epoch)
         count = max(1, self._streamer.lanes)
         self._places: list[dict[str, Any]] = [
-            {"taken": 0, "read": 0, "state": None, "forgiven": (), "ended": False}
+            {"taken": 0, "read": 0, "state": None, "forgiven": (), "ended": False, "glimpse": ""}
         ] * count
         self._turn = 0
         self._jobs: list[deque[Job]] = [deque() for _ in range(count)]
@@ -75,7 +75,9 @@ class StreamFeed(Feed):
         if bookmark["size"] != self._streamer.batch_size:
             self._note_inexact("the stream's batch size has changed, so some of this epoch may be repeated or left out")
             size = self._streamer.batch_size or 1
-            self._places = [place | {"taken": place["read"] // size, "forgiven": ()} for place in self._places]
+            self._places = [
+                place | {"taken": place["read"] // size, "forgiven": (), "glimpse": ""} for place in self._places
+            ]
 
     def close(self) -> None:
         if self._runner is not None:
@@ -104,7 +106,11 @@ class StreamFeed(Feed):
     def _ask_ahead(self, runner: InProcess | Pool, depth: int = _AHEAD) -> None:
         for lane, (place, jobs) in enumerate(zip(self._places, self._jobs, strict=True)):
             while not place["ended"] and len(jobs) < depth:
-                start = None if jobs else Start(place["state"], place["read"], place["forgiven"])
+                start = (
+                    None
+                    if jobs
+                    else Start(place["state"], place["read"], place["forgiven"], place["glimpse"], self.in_place)
+                )
                 jobs.append(runner.submit(LaneTicket(lane, place["taken"] + len(jobs), start), lane))
 
     def _next(self) -> Delivery | None:
@@ -162,11 +168,17 @@ class StreamFeed(Feed):
             del failures[1:]
 
     def _accept(self, lane: int, read: Read) -> Delivery:
+        if read.strayed:
+            self._note_inexact(
+                "the stream gave other samples when it was read again. Its order must not depend on the clock, on "
+                "unseeded generators, or on an iterator that outlives the epoch"
+            )
         if read.dropped:
             self._set_aside([(self._label(lane, at), reason) for at, reason in read.dropped], len(read.places))
         place = self._places[lane]
         furthest = max([*read.places, *(at for at, _ in read.dropped)])
         moved = {"taken": place["taken"] + 1, "read": furthest + 1, "state": read.state, "ended": read.last}
+        moved["glimpse"] = read.glimpse
         self._places[lane] = place | moved
         self._jobs[lane].popleft()
         self._turn, self._carried = (lane + 1) % len(self._places), False

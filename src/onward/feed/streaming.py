@@ -5,11 +5,15 @@ from __future__ import annotations
 import copy
 import enum
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+import xxhash
 from torch.utils.data import get_worker_info
 
 from onward import nested, randomness
@@ -34,6 +38,10 @@ class Start:
     read: int
     forgiven: tuple[int, ...]
     """The batches in which bad samples are left out."""
+    glimpse: str
+    """Of the batch before, to tell whether a replay gives what the stream gave the first time."""
+    in_place: bool
+    """The source is an iterator that already stands there."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,8 @@ class Read(NamedTuple):
     samples: Any
     last: bool
     """The dataset has run out, and its state may already be that of the next epoch."""
+    glimpse: str
+    strayed: bool
 
 
 @dataclass
@@ -68,6 +78,19 @@ class _Lane:
     read: int = 0
     forgiven: tuple[int, ...] = ()
     ended: bool = False
+    glimpse: str = ""
+    strayed: bool = False
+
+
+def _glimpse(sample: Any) -> str:
+    """A few values, cheap enough to take from each batch."""
+    for _, leaf in itertools.islice(nested.leaves(sample), 8):
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            return xxhash.xxh3_64_hexdigest(leaf.flat[:16].tobytes())
+        if type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout == torch.strided and not leaf.is_nested:
+            return xxhash.xxh3_64_hexdigest(repr(leaf.reshape(-1)[:16].tolist()).encode())
+    plain = [leaf for _, leaf in itertools.islice(nested.leaves(sample), 8) if type(leaf) in nested.ATOMS]
+    return xxhash.xxh3_64_hexdigest(ascii(plain).encode())
 
 
 def is_stateful(dataset: Any) -> bool:
@@ -101,7 +124,16 @@ class Streamer:
             note(COLLATING)
             batch = self._collated(samples, places, dropped, ticket, ticket.number in lane.forgiven)
             local = get_worker_info() is None and self.batch_size is not None
-            return Read(batch, places, dropped, self._state(lane), samples if local else None, lane.ended)
+            return Read(
+                batch,
+                places,
+                dropped,
+                self._state(lane),
+                samples if local else None,
+                lane.ended,
+                lane.glimpse,
+                lane.strayed,
+            )
         except BaseException:
             lane.samples = None
             raise
@@ -135,12 +167,13 @@ class Streamer:
                 randomness.set_state_of(generator, state)
         elif lane.first_state is not None and (lane.number or lane.read):
             lane.dataset.load_state_dict(nested.clone(lane.first_state))
-        lane.number, lane.read = (0, 0) if start.state is None else (ticket.number, start.read)
+        lane.number, lane.read = (0, 0) if start.state is None and not start.in_place else (ticket.number, start.read)
         lane.forgiven, lane.ended = start.forgiven, False
         randomness.seed_host(randomness.derive(self.seed, self.rank, ticket.lane))
         lane.samples = iter(lane.dataset)
         while lane.number < ticket.number:
             self._pull(lane, ticket.lane, note)
+            lane.strayed = lane.number == ticket.number and lane.glimpse != start.glimpse != ""
 
     def _pull(self, lane: _Lane, number: int, note: Callable[[int], None]) -> tuple[list[Any], list[int], list[Any]]:
         assert lane.samples is not None
@@ -165,7 +198,7 @@ class Streamer:
                 if not forgiving or in_a_row > _MOST_FAILURES_IN_A_ROW:
                     raise
                 dropped.append((lane.read - 1, f"cannot be loaded: {one_line(error).rstrip('.')}"))
-        lane.number += 1
+        lane.number, lane.glimpse = lane.number + 1, _glimpse(samples[:1])
         return samples, places, dropped
 
     def _collated(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import io
+import multiprocessing
 import os
 import pickle
 import signal
@@ -11,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
@@ -73,9 +74,13 @@ def _packed(result: Any) -> bytes | memoryview:
     return buffer.getbuffer()
 
 
-def _die_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.25)
+def _die_with_trainer() -> None:
+    """Siblings hold copies of every pipe, so no end-of-file tells of its death."""
+    trainer, parent = multiprocessing.parent_process(), os.getppid()
+    with suppress(ProcessLookupError):
+        while trainer is not None and trainer.pid and os.getppid() == parent:
+            os.kill(trainer.pid, 0)
+            time.sleep(0.25)
     os._exit(1)
 
 
@@ -85,7 +90,7 @@ def serve(work: Work, identity: Identity, init: Callable[[int], None] | None, pi
         signal.signal(number, signal.SIG_IGN)
     faulthandler.disable()  # a worker's crash is not the trainer's
     sys.stdout, sys.stderr = (getattr(stream, "rich_proxied_file", stream) for stream in (sys.stdout, sys.stderr))
-    threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_die_with_trainer, daemon=True).start()
     torch.set_num_threads(1)
     randomness.seed_host(identity.seed)
 

@@ -17,6 +17,7 @@ from onward.guard.parts import Member, Part, Split, joined_aux
 from onward.guard.recovery import Case, Recovery
 from onward.guard.trial import Bench, Outcome, RanksOutOfStep, Reduction, Trial
 from onward.guard.watch import Watch
+from onward.record.pulse import Phase
 
 Clip = float | Callable[[list[torch.Tensor]], Any] | None
 
@@ -114,12 +115,14 @@ class Guard:
         trial = Trial(self._bench, loss_fn, reduction, optimizer.target, self._parameters(optimizer), scaler)
         case = Case(trial, *self._members(batch, split), self._step, call, self._watch.course.limit_at(self._step))
         optimizer.spent = True
+        self._bench.pulse.beat(Phase.STEPPING)
         try:
             self._recovery.prepare(case, loss_fn)
             self.latest = self._settle(case, clip)
         except RanksOutOfStep as error:
             self._recovery.leave_word(case, error.fault)
             raise
+        self._bench.pulse.beat(Phase.BODY)
         return self.latest
 
     def _settle(self, case: Case, clip: Clip) -> Step:

@@ -264,7 +264,7 @@ class Keeper:
         if self.saver.safe_step is None and not self.saver.last.failures:
             self.saver.wait()  # the folder holds a whole checkpoint from the first step on
         self._journal.seconds["saving"] += time.monotonic() - asked
-        self._services.pulse.beat(Phase.OUTSIDE if resumable else Phase.STEPPING)
+        self._services.pulse.beat(Phase.BODY if not resumable and self.cursor.part is not None else Phase.OUTSIDE)
 
     def flush(self, patience: float, *, until_signal: bool = False) -> bool:
         """Waits until the last snapshot is on disk, and for room if need be. Returns whether it is."""

@@ -42,9 +42,9 @@ class Passes:
         place = keeper.cursor if keeper.target is None else keeper.target.cursor
         if keeper.target is not None:
             services.seed = keeper.target.stored.state["run"]["seed"]
-        self._refuse_reuse(source)
         feed = open_feed(source, services, epoch=place.epoch, part=place.part or 0, step=place.step, group=group)
         try:
+            feed.in_place = self._is_half_read(source)
             keeper.check_dataset(feed)
             if keeper.target is not None:
                 keeper.arrive()
@@ -78,15 +78,15 @@ class Passes:
             feed.close()
             services.pulse.move(Phase.OUTSIDE, *keeper.cursor.position)
 
-    def _refuse_reuse(self, source: Any) -> None:
-        """An iterator cannot be wound back, so its batches would no longer be a function of the position."""
-        if source is self._half_read:
+    def _is_half_read(self, source: Any) -> bool:
+        again = source is self._half_read
+        if again and self._keeper.target is not None:
             raise Halt(
-                f"The source, a {type(source).__name__}, can be read only once, and the run needs it from the start "
-                "again. "
-                "Run again to go on from the last checkpoint. Better, give an object whose __iter__ starts afresh."
+                f"The source, a {type(source).__name__}, can be read only once, and the rollback needs it from the "
+                "start. Run again to go on from there. Better, give an object whose __iter__ starts afresh."
             )
         self._half_read = source if isinstance(source, Iterator) and not hasattr(source, "load_state_dict") else None
+        return again
 
     def _take(self, feed: Feed, group: int) -> list[Delivery] | None:
         """All ranks get batches, or none does."""
@@ -144,7 +144,7 @@ class Passes:
     def _body(self, deliveries: list[Delivery], group: int) -> Iterator[Any]:
         services, step = self._services, self._keeper.cursor.step
         self._guard.begin(step, deliveries, grouped=group > 1)
-        services.pulse.beat(Phase.STEPPING)
+        services.pulse.beat(Phase.STEPPING if self._guard.latest is None else Phase.BODY)
         careful = step == services.careful_step
         self.in_body = True
         try:

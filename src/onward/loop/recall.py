@@ -48,7 +48,8 @@ def to_resume(folder: Folder, ranks: Ranks) -> tuple[Stored | None, Damage]:
         problems = units.some([f"{checkpoint.path.name}: {problem}" for checkpoint, problem in damage])
         raise Halt(f"No checkpoint of {folder.path} is whole ({problems}). Restore one from a backup. {afresh}")
     if stored is None:
-        saved = [event for event in lines.read(folder.journal) if event.get("event") == "saved"] if ranks.first else []
+        events = lines.read(folder.journal) if ranks.first else ()
+        saved = [event for event in events if event.get("event") == "saved" and event.get("reason") != "best"]
         if last := ranks.from_first(saved[-1:]):
             raise Halt(
                 f"{folder.path} has no checkpoint, though it saved step {last[0].get('step')} as "

@@ -34,6 +34,12 @@ class Phase(enum.IntEnum):
     WAITING = 4
     """For room or for storage to come back, under a budget of its own."""
     ENDED = 5
+    BODY = 6
+    """In the loop's body but outside `run.step`, where a script may validate."""
+
+    @property
+    def has_a_batch(self) -> bool:
+        return self in (Phase.LOADING, Phase.STEPPING, Phase.BODY)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import time
 from contextlib import suppress
@@ -25,7 +24,7 @@ class Home:
         self._options, self._notifier = options, notifier
         script = next((word for word in command if word.endswith((".py", ".sh"))), command[0])
         self._default = Path("runs", Path(script).stem).absolute()
-        self._provisional = False
+        self._made_here = False
         self._signs_of_life: set[bytes] = set()
         self._journal: Journal | None = None
         self._lock: Lock | None = None
@@ -35,9 +34,9 @@ class Home:
     def move_to(self, path: Path, *, exclusive: bool = False) -> None:
         if self.folder is not None and self.folder.path == path:
             return
-        left = self.folder if self._provisional else None
+        left = self.folder if self._made_here else None
         self.close()
-        self.folder, self._provisional = Folder(path), False
+        self.folder, self._made_here = Folder(path), not path.exists()
         self._journal = Journal(self.folder)
         try:
             make_folder(path)
@@ -51,18 +50,27 @@ class Home:
             if exclusive and self._options.nnodes == 1:
                 raise
         self.log.keep_at(path / f"output{self._suffix}.log")
-        if left is not None and not left.journal.exists():
+        if left is not None:
+            self._remove(left)
+
+    def _remove(self, folder: Folder) -> None:
+        if not folder.journal.exists():
             with suppress(OSError):
-                for file in (left.path / f"output{self._suffix}.log", left.supervisor_lock):
+                for file in (folder.path / f"output{self._suffix}.log", folder.supervisor_lock):
                     file.unlink(missing_ok=True)
-                os.removedirs(left.path)
+                folder.path.rmdir()
+                if folder.path == self._default:
+                    folder.path.parent.rmdir()
+
+    def leave_no_trace(self) -> None:
+        """A mistyped command should not leave a folder behind."""
+        if self.folder is not None and self._made_here:
+            self._remove(self.folder)
 
     def settle_for_default(self) -> None:
         """For a script that has not named a folder, and may never."""
         if self.folder is None:
-            new = not self._default.exists()
             self.move_to(self._default)
-            self._provisional = new
             say(f"The output is kept in {self._default}. Choose another folder with --dir.")
 
     def record(self, event: str, message: str = "", *, aloud: bool = True, **facts: Any) -> None:

@@ -76,6 +76,7 @@ class Monitor:
         self._hangs.restart(began)
         self._leaks, self._first_step = LeakWatch(), -1
         self.hung_for, self.leak, lingering = 0.0, "", 0.0
+        interval = _SURVEY
         while not self.hung_for:
             with suppress(subprocess.TimeoutExpired):
                 child.process.wait(_POLL)
@@ -83,7 +84,7 @@ class Monitor:
                     return
                 time.sleep(_POLL)
             self.take_signals(child)
-            if (now := time.monotonic()) - surveyed < _SURVEY:
+            if (now := time.monotonic()) - surveyed < interval:
                 continue
             if now - surveyed > 10 * _SURVEY or any(relay.blocked for relay in child.relays):
                 self._hangs.excuse(now)
@@ -92,10 +93,12 @@ class Monitor:
                 self._home.settle_for_default()
             self.check_time(child)
             self._survey(child, pulses, now)
-            lingering = lingering + _SURVEY if self.stop and pulses and not child.trainers() else 0.0
-            if lingering == _AFTER_THE_TRAINER:  # a wrapper script has gone on to its next command
+            lingering = lingering + interval if self.stop and pulses and not child.trainers() else 0.0
+            if 0 <= lingering - _AFTER_THE_TRAINER < interval:  # a wrapper script has gone on to its next command
                 child.pass_on(self.stop)
             surveyed = time.monotonic()
+            # A survey reads every process's entry in /proc, which on a large machine takes time.
+            interval = min(5 * _SURVEY, max(_SURVEY, 50 * (surveyed - now)))
 
     def catch_up(self, child: Child) -> list[Reading]:
         if pulses := child.pulses():
@@ -106,12 +109,12 @@ class Monitor:
 
     def _survey(self, child: Child, pulses: list[Reading], now: float) -> None:
         processor, used = child.usage()
-        step = min((pulse.step for pulse in pulses if pulse.phase in (Phase.LOADING, Phase.STEPPING)), default=-1)
+        step = min((pulse.step for pulse in pulses if pulse.phase.has_a_batch), default=-1)
         self._first_step = step if self._first_step < 0 else self._first_step
         steps_done = max(0, step - self._first_step)
         printed = sum(relay.byte_count for relay in child.relays)
         # The rank that is furthest from a step decides, since the others wait for it.
-        slow = [pulse.phase for pulse in pulses if pulse.phase not in (Phase.LOADING, Phase.STEPPING)]
+        slow = [pulse.phase for pulse in pulses if not pulse.phase.has_a_batch]
         phase = slow[0] if slow else max((pulse.phase for pulse in pulses), default=Phase.OUTSIDE)
         mark = [(pulse.pid, pulse.beats) for pulse in pulses] or printed
         if self._home.others_at_work(working=self._hangs.working and bool(pulses)):

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from onward.record.pulse import Phase
 
 _GAP_FACTOR = 10
-_FLOOR = {Phase.LOADING: 60.0, Phase.STEPPING: 60.0}
-_OTHER_FLOOR = 600.0
+_BATCH_FLOOR, _OTHER_FLOOR = 60.0, 600.0
 _BUSY_FLOOR = 3600.0
 _BUSY_SHARE = 0.05
 _WARM_UP_STEPS = 3
@@ -45,7 +44,7 @@ class HangWatch:
         self._idle_since = now
 
     def limit(self, phase: Phase) -> float:
-        return self.fixed or max(_FLOOR.get(phase, _OTHER_FLOOR), _GAP_FACTOR * self.longest[phase])
+        return self.fixed or max(_BATCH_FLOOR if phase.has_a_batch else _OTHER_FLOOR, _GAP_FACTOR * self.longest[phase])
 
     def silence(self, now: float) -> float:
         return now - self._silent_since
@@ -64,7 +63,7 @@ class HangWatch:
             if abs(processor - used) > _BUSY_SHARE * (now - then):
                 self._idle_since, self.working = now, True
         limit = self.limit(phase)
-        steady = phase in _FLOOR and steps_done >= _WARM_UP_STEPS
+        steady = phase in (Phase.LOADING, Phase.STEPPING) and steps_done >= _WARM_UP_STEPS
         when_busy = limit if self.fixed and steady else max(_BUSY_FLOOR, 3 * limit)
         if now - self._idle_since <= limit and self.silence(now) <= when_busy:
             return False

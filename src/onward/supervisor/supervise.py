@@ -173,7 +173,9 @@ class _Supervisor:
             # A trainer that was cut off in mid-run has not saved, which 128+N would claim.
             code = 1 if ending.victim and noted != "finished" else 128 + monitor.stop
             home.record("stopped", step=ending.step, signal=signal.Signals(monitor.stop).name, saved=False)
-        elif not self._uses_library and ending.exit_code != 2:
+        elif not self._uses_library and code == 2:
+            home.leave_no_trace()
+        elif not self._uses_library and home.newest_checkpoint() is None:
             event = {"done": "finished", "stopped": "stopped"}.get(ending.kind, "crashed")
             home.record(event, aloud=False, **({"error": f"The command exited with code {code}."} if code else {}))
         if summary := self._history.summary():
@@ -201,5 +203,5 @@ class _Supervisor:
 def _stuck(pulses: list[Reading]) -> Reading | None:
     """Of ranks that all stand still, the one under suspicion, else the one that is furthest behind."""
     return min(
-        pulses, key=lambda p: (not p.notes.get("suspect"), p.step, p.phase == Phase.STEPPING, p.beats), default=None
+        pulses, key=lambda p: (not p.notes.get("suspect"), p.step, p.phase != Phase.LOADING, p.beats), default=None
     )

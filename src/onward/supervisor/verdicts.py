@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from onward import units
-from onward.record.pulse import Phase, Reading
+from onward.record.pulse import Reading
 
 _POLITE = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGQUIT, signal.SIGPIPE)
 _FATAL = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGKILL, signal.SIGTRAP)
@@ -42,7 +42,7 @@ class Ending:
         """Whether the data of `step` could be the cause."""
         if self.victim is None or self.cause == "peer":
             return False
-        return self.victim.phase in (Phase.LOADING, Phase.STEPPING) or self.cause in ("device", "ranks")
+        return self.victim.phase.has_a_batch or self.cause in ("device", "ranks")
 
     def describe(self) -> str:
         """Completes "the trainer ..."."""
