@@ -103,7 +103,7 @@ def _rank(rank, scratch):
 
 if __name__ == "__main__":
     step_cost("A tiny step", 8, 4, 2000, 5)
-    step_cost("A step of some 20 ms", 1024, 256, 300, 3)
+    step_cost("A larger step", 1024, 256, 300, 3)
     checkpoint_cost()
     with tempfile.TemporaryDirectory() as meeting:
         torch.multiprocessing.spawn(_rank, (meeting,), 2)

@@ -20,7 +20,8 @@ def _main(function, args, kwargs, out, err, environment, directory):
     for descriptor, path in ((1, out), (2, err)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     multiprocessing.set_start_method("fork", force=True)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # the suite may run in the background, or under nohup
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:
         function(*args, **kwargs)
     except Exception:

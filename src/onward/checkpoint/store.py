@@ -66,7 +66,7 @@ def publish(
         if ranks.first:
             make_folder(shelf)
             shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(exist_ok=True)
+            os.makedirs(partial, exist_ok=True)
         result = {}
     except OSError as error:
         result = error

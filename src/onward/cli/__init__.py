@@ -4,16 +4,29 @@ from __future__ import annotations
 
 import os
 import sys
+from pathlib import Path
+
+
+def _dispatch(words: list[str]) -> None:
+    # Loading the parser would double the time that `why` takes.
+    rest = [word for word in words[1:] if word != "--json"]
+    if words[:1] == ["why"] and len(rest) == 1 and (rest[0] == "-" or not rest[0].startswith("-")):
+        from onward.explain.why import answer
+
+        print(answer(Path(rest[0]), as_json="--json" in words))
+        return
+    from onward.cli.app import app
+
+    app(prog_name="onward")
 
 
 def main() -> None:
-    from onward.cli.app import app
     from onward.errors import Explained
     from onward.record.journal import say
 
     try:
         try:
-            app(prog_name="onward")
+            _dispatch(sys.argv[1:])
         finally:
             sys.stdout.flush()
     except Explained as error:

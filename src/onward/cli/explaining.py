@@ -50,10 +50,9 @@ def why(
     as_json: AsJson = False,
 ) -> None:
     """Say why a run died, and what to do about it."""
-    from onward.explain import why as reader
+    from onward.explain.why import answer
 
-    result = reader.why(source)
-    print(json.dumps(result, indent=1) if as_json else reader.render(result))
+    print(answer(source, as_json=as_json))
 
 
 def _write(out: Path, text: str) -> None:

@@ -133,7 +133,7 @@ def _compare(calm: Folder, troubled: Folder) -> int:
     first, second = onward.load(calm.path), onward.load(troubled.path)
     print()
     for folder in (calm, troubled):
-        loss = [record["metrics"] for record in metrics.since(folder.metrics, 0)][-1]["val_loss"]
+        loss = next(metrics.back_to(folder.metrics, 0))["metrics"]["val_loss"]
         print(f"  {folder.path.name + ' run':<14}validation loss {loss!r}")
     if not nested.same(dict(first), dict(second)):
         print("\nThe two runs DIFFER. That is a fault in Onward, or this machine's arithmetic does not repeat.")

@@ -125,7 +125,7 @@ def _details(run: _Run, *, unfolded: bool) -> _Markup:
         [
             f"{checkpoint.step:,}",
             _when(manifest["time"]),
-            units.size(catalog.size_of(manifest)),
+            _tag("data", units.size(catalog.size_of(manifest))),
             ", ".join(["best"] * (checkpoint in best) + ["milestone"] * manifest["milestone"]),
         ]
         for checkpoint, manifest in readable

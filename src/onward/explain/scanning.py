@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from operator import itemgetter
 from typing import IO
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
@@ -18,6 +19,9 @@ from onward.explain.knowledge import Clue, causes
 _BLOCK = 1 << 18
 _BEFORE, _AFTER, _CONTEXT = 240, 500, 1500
 _KEPT_OF_EACH = 4
+_THREADS = 3
+Sighting = tuple[int, int, int]
+"""A text's number, start and end."""
 _NOISE = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|(?:\\x1b|\\033|\\u001b|\^\[|\ufffd)\[[\d;]*m|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]"
 )
@@ -112,12 +116,12 @@ def _matcher() -> tuple[BytesAhoCorasick, list[list[Clue]]]:
     return BytesAhoCorasick(list(by_text), implementation=Implementation.DFA), list(by_text.values())
 
 
-def _hits(block: bytes, earlier: bytes, first_line: int, *, thorough: bool) -> Iterator[Hit]:
-    """Far from the log's end, only the first and last sighting of each text in a block is looked at."""
-    automaton, clues = _matcher()
-    found = automaton.find_matches_as_indexes(block.lower(), overlapping=True)
-    if not thorough:
-        found = [*{one[0]: one for one in found}.values(), *{one[0]: one for one in reversed(found)}.values()]
+def _sightings(block: bytes) -> list[Sighting]:
+    return _matcher()[0].find_matches_as_indexes(block.lower(), overlapping=True)
+
+
+def _hits(block: bytes, found: list[Sighting], earlier: bytes, first_line: int) -> Iterator[Hit]:
+    clues = _matcher()[1]
     line_number, counted, line_start = first_line, 0, 0
     for number, start, end in sorted(set(found), key=lambda one: one[1]):
         if newlines := block.count(b"\n", counted, start):
@@ -141,20 +145,45 @@ def scan(file: IO[bytes]) -> Scan:
     result, line_number, earlier = Scan(), 1, b""
     first: defaultdict[Clue, list[Hit]] = defaultdict(list)
     last: defaultdict[Clue, deque[Hit]] = defaultdict(lambda: deque(maxlen=_KEPT_OF_EACH))
-    waiting: deque[bytes] = deque()
-    held = 0
-    for block in filter(None, _blocks(file)):
-        result.head = result.head or cleaned(block[: 1 << 15])
-        waiting.append(block)
-        held += len(block)
-        while held - len(waiting[0]) >= _BLOCK:
-            block = waiting.popleft()
-            for hit in _hits(block, earlier, line_number, thorough=False):
-                (first if len(first[hit.clue]) < _KEPT_OF_EACH else last)[hit.clue].append(hit)
-            line_number, earlier, held = line_number + block.count(b"\n"), block[-_CONTEXT:], held - len(block)
-    tail = cleaned(b"".join(waiting))
+    tail_blocks: deque[bytes] = deque()
+
+    def all_but_the_tail() -> Iterator[bytes]:
+        held = 0
+        for block in filter(None, _blocks(file)):
+            result.head = result.head or cleaned(block[: 1 << 15])
+            tail_blocks.append(block)
+            held += len(block)
+            while held - len(tail_blocks[0]) >= _BLOCK:
+                held -= len(tail_blocks[0])
+                yield tail_blocks.popleft()
+
+    for block, found in _searched(all_but_the_tail()):
+        # Far from the log's end, only the first and last sighting of each text in a block is looked at.
+        texts = list(map(itemgetter(0), found))
+        backward = texts[::-1]
+        ends = [found[place] for text in set(texts) for place in (texts.index(text), -1 - backward.index(text))]
+        for hit in _hits(block, ends, earlier, line_number):
+            (first if len(first[hit.clue]) < _KEPT_OF_EACH else last)[hit.clue].append(hit)
+        line_number, earlier = line_number + block.count(b"\n"), block[-_CONTEXT:]
+    tail = cleaned(b"".join(tail_blocks))
     result.hits = sorted((hit for hits in (*first.values(), *last.values()) for hit in hits), key=lambda hit: hit.place)
-    result.hits += _hits(tail.encode(), earlier, line_number, thorough=True)
+    result.hits += _hits(tail.encode(), _sightings(tail.encode()), earlier, line_number)
     for number, line in enumerate(tail.split("\n"), line_number):
         result.tail += [(number, frame) for frame in line.split("\r") if frame.strip()]
     return result
+
+
+def _searched(blocks: Iterator[bytes]) -> Iterator[tuple[bytes, list[Sighting]]]:
+    """The search lets go of the GIL, so a few blocks are searched at once."""
+    if (block := next(blocks, None)) is None:
+        return
+    from concurrent.futures import ThreadPoolExecutor  # a short log should not pay for the import
+
+    _matcher()
+    with ThreadPoolExecutor(_THREADS) as threads:
+        pending = deque([(block, threads.submit(_sightings, block))])
+        while pending:
+            while len(pending) <= _THREADS and (block := next(blocks, None)) is not None:
+                pending.append((block, threads.submit(_sightings, block)))
+            oldest, search = pending.popleft()
+            yield oldest, search.result()

@@ -36,10 +36,13 @@ def status(folder: Folder) -> dict[str, Any]:
     resumable = [manifest for _, manifest in catalog.readable(folder) if manifest["resumable"]]
     if resumable:
         place, latest = resumable[-1], dict(resumable[-1]["metrics"])
-    for record in metrics.since(folder.metrics, place["step"]):
-        latest |= record["metrics"]
-        updated = max(updated or 0, record.get("time", 0))
-        place = record if record["step"] > place["step"] else place
+    recent: dict[str, Any] = {}
+    for record in metrics.back_to(folder.metrics, place["step"]):
+        if not recent:
+            updated = max(updated or 0, record.get("time", 0))
+            place = record if record["step"] > place["step"] else place
+        recent = record["metrics"] | recent
+    latest |= recent
     if isinstance(ending.get("step"), int) and "epoch" in ending:
         place = ending
     return {

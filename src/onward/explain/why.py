@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import shutil
 import sys
 import textwrap
 import time
@@ -37,6 +39,11 @@ def why(path: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} cannot be read: {error.strerror}. Give a log, a run's folder, or - for stdin."
         ) from None
+
+
+def answer(path: Path, *, as_json: bool) -> str:
+    result = why(path)
+    return json.dumps(result, indent=1) if as_json else render(result)
 
 
 def _of_log(file: IO[bytes], name: str) -> dict[str, Any]:
@@ -130,9 +137,17 @@ def _still_to_do(folder: Folder, facts: dict[str, Any], story: list[Incident], e
 
 def _wrapped(text: str, lead: str) -> str:
     first, *rest = text.split("\n")
+    width = min(120, max(60, shutil.get_terminal_size((120, 0)).columns))
     return "\n".join(
         [
-            textwrap.fill(first, 120, initial_indent=lead, subsequent_indent=" " * len(lead)),
+            textwrap.fill(
+                first,
+                width,
+                break_long_words=False,
+                break_on_hyphens=False,
+                initial_indent=lead,
+                subsequent_indent=" " * len(lead),
+            ),
             *(" " * len(lead) + line for line in rest),
         ]
     )

@@ -133,6 +133,10 @@ class Recovery:
             return True
         return self._examine(case, fault)
 
+    def has_set_aside(self, case: Case) -> bool:
+        """On any rank. If not, no batch can be empty, and a healthy step saves a vote."""
+        return self._quarantine.has_entries_at(case.step)
+
     def passed(self, case: Case) -> None:
         """The step is about to be applied."""
         if case.first_fault is None:

@@ -129,7 +129,7 @@ class Guard:
         trial, ranks = case.trial, self._bench.ranks
         while True:
             parts = case.parts()
-            if ranks.any(not parts):
+            if self._recovery.has_set_aside(case) and ranks.any(not parts):
                 return _NOT_APPLIED
             outcome = trial.run(parts)
             spike = outcome.fault is None and self._watch.is_spike(case.call, outcome.loss)

@@ -77,13 +77,14 @@ class Progress:
     def _draw(self, glance: Glance) -> None:
         from rich.console import Console, Group
         from rich.live import Live
+        from rich.padding import Padding
         from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
 
         if self._live is None:
             # The user's prints go above the bar, unless stdout is a file, where they must stay.
-            console = Console(file=sys.stderr, highlight=False, markup=False, emoji=False)
+            console = Console(file=sys.stderr, highlight=False, markup=False, emoji=False, soft_wrap=True)
             self._live = Live(
                 console=console, auto_refresh=False, transient=True, redirect_stdout=_is_terminal(sys.stdout)
             )
@@ -94,8 +95,8 @@ class Progress:
             top.add_row(Text(glance.place))
         else:
             top.add_row(Text(glance.place), ProgressBar(1.0, glance.done, width=30), Text(f"{glance.done:.0%}"))
-        details = Text(units.printable("  ".join(self._details(glance))), style="dim")
-        self._live.update(Group(top, details), refresh=True)
+        details = Text(units.printable("  ".join(self._details(glance))), style="dim", no_wrap=False, overflow="fold")
+        self._live.update(Group(top, Padding(details, 0, expand=False)), refresh=True)
 
     def close(self) -> None:
         live, self._live = self._live, None

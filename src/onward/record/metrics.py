@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -63,15 +64,16 @@ class Metrics:
                     break
         self._log.append(*waiting)
         if self.listener is not None:
-            kept_here = [record for record in since(self._path, step) if record["step"] == step][: self._at_last_step]
+            kept_here = [record for record in back_to(self._path, step) if record["step"] == step][::-1][
+                : self._at_last_step
+            ]
             self.listener({"event": "rewound", "step": step, "kept": kept_here})
 
     def last_seen(self) -> dict[str, Any]:
         """How far the attempt before this one got, which only its metrics tell."""
         with suppress(OSError):
-            for _, record in lines.read_backward(self._path):
-                if _is_metrics(record):
-                    return {"reached": record["step"], "last_seen": record.get("time")}
+            for record in back_to(self._path, 0):
+                return {"reached": record["step"], "last_seen": record.get("time")}
         return {}
 
     def sync(self) -> None:
@@ -85,12 +87,7 @@ def read(path: Path) -> Iterator[Record]:
     return filter(_is_metrics, lines.read(path))
 
 
-def since(path: Path, step: int) -> list[Record]:
-    """The records from `step` on, oldest first, without reading the rest of the file."""
-    found = []
-    for _, record in lines.read_backward(path):
-        if _is_metrics(record):
-            if record["step"] < step:
-                break
-            found.append(record)
-    return found[::-1]
+def back_to(path: Path, step: int) -> Iterator[Record]:
+    """The records from `step` on, newest first, without reading the rest of the file."""
+    records = filter(_is_metrics, (record for _, record in lines.read_backward(path)))
+    return itertools.takewhile(lambda record: record["step"] >= step, records)

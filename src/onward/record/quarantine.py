@@ -53,6 +53,9 @@ class Quarantine:
         found = self._by_step.get(step, ())
         return [entry for entry in found if entry.stage == "step" and entry.call <= call and entry.rank == rank]
 
+    def has_entries_at(self, step: int) -> bool:
+        return step in self._by_step
+
     def knows(self, source: str, name: str) -> bool:
         return any(entry.source == source and entry.name == name for entry in self.entries)
 

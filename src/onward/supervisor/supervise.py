@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import signal
 import tempfile
@@ -119,7 +120,7 @@ class _Supervisor:
             ending = Ending("halted", 3) if event["event"] == "halted" else Ending("failed", 1)
         stacks = child.stacks()
         if stacks and ending.kind == "crashed":
-            write_stderr(units.printable(stacks) + "\n")
+            write_stderr("\n" + units.printable(re.sub(r"\s*Extension modules: .*", "", stacks)) + "\n")
             home.log.write(stacks.encode() + b"\n")
         _, fatal, printed = output.rpartition("Fatal Python error")
         return ending, stacks or (fatal + printed)[:30_000] * bool(fatal)
