@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import sys
 import tempfile
 from pathlib import Path
@@ -45,6 +46,13 @@ if __name__ == "__main__":
         repeat_to_a_gigabyte(big, "".join(lines), error)
         compare(
             "why, on 1 GB",
+            (*ONWARD, "why", big),
+            python("sum('error' in x for x in open(sys.argv[1]))", big),
+            "a loop over its lines",
+        )
+        repeat_to_a_gigabyte(big, "".join(f"read {random.randbytes(24).hex()}.jpg\n" for _ in range(200_000)), error)
+        compare(
+            "why, on 1 GB that never repeats",
             (*ONWARD, "why", big),
             python("sum('error' in x for x in open(sys.argv[1]))", big),
             "a loop over its lines",

@@ -20,6 +20,7 @@ _BLOCK = 1 << 18
 _BEFORE, _AFTER, _CONTEXT = 240, 500, 1500
 _KEPT_OF_EACH = 4
 _THREADS = 3
+_MOST_SHAPES = 20_000
 Sighting = tuple[int, int, int]
 """A text's number, start and end."""
 _NOISE = re.compile(
@@ -173,17 +174,39 @@ def scan(file: IO[bytes]) -> Scan:
     return result
 
 
+class _Novelty:
+    """Most of a large log is the same few lines with other numbers, and telling so is quicker than searching them."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+        self._new_in_a_row = 0
+
+    def found_in(self, block: bytes) -> bool:
+        self._new_in_a_row += 1
+        if self._new_in_a_row > 8 and self._new_in_a_row % 32:  # this log does not repeat itself, so seldom look
+            return True
+        shapes = set(map(hash, block.translate(None, b"0123456789").splitlines()))
+        if shapes <= self._seen:
+            self._new_in_a_row = 0
+            return False
+        self._seen = shapes if len(self._seen) > _MOST_SHAPES else self._seen | shapes
+        return True
+
+
 def _searched(blocks: Iterator[bytes]) -> Iterator[tuple[bytes, list[Sighting]]]:
     """The search lets go of the GIL, so a few blocks are searched at once."""
     if (block := next(blocks, None)) is None:
         return
-    from concurrent.futures import ThreadPoolExecutor  # a short log should not pay for the import
+    from concurrent.futures import Future, ThreadPoolExecutor  # a short log should not pay for the import
 
     _matcher()
     with ThreadPoolExecutor(_THREADS) as threads:
-        pending = deque([(block, threads.submit(_sightings, block))])
+        novelty = _Novelty()
+        pending: deque[tuple[bytes, Future[list[Sighting]] | None]] = deque(
+            [(block, threads.submit(_sightings, block))]
+        )
         while pending:
             while len(pending) <= _THREADS and (block := next(blocks, None)) is not None:
-                pending.append((block, threads.submit(_sightings, block)))
+                pending.append((block, threads.submit(_sightings, block) if novelty.found_in(block) else None))
             oldest, search = pending.popleft()
-            yield oldest, search.result()
+            yield oldest, search.result() if search else []

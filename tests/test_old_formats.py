@@ -1,0 +1,57 @@
+"""What each format version stored still opens whole, and trains on. Run this file to write the present version's."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from training import Crash, crash_at, events, quarantined, status
+
+import onward
+from onward.record import catalog
+
+FOLDERS = Path(__file__).parent / "formats"
+
+
+def script(directory, stop=None):
+    """Its arithmetic is exact, so the result is the same on every machine."""
+    model, state = nn.Linear(1, 1, bias=False), onward.State(seen=0)
+    nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), 0.25, momentum=0.5)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1], 0.5)
+    loader = DataLoader([torch.tensor([float("nan") if n == 1 else float(n)]) for n in range(6)], 2)
+    tracked = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "state": state}
+    with onward.Run(directory, tracked, every=4, keep=1, config={"rate": 0.25}, seed=0) as run:
+        for _ in run.epochs(3):
+            for batch in run.batches(loader):
+                crash_at(stop)(run)
+                run.log(loss=run.step(lambda inputs: model(inputs).sum(), batch).loss)
+                state.seen += len(batch)
+            scheduler.step()
+    return model.weight.item(), state.seen
+
+
+def test_the_present_version_has_a_folder():
+    assert (FOLDERS / str(catalog.FORMAT)).is_dir()
+
+
+@pytest.mark.parametrize("folder", sorted(FOLDERS.glob("*")), ids=lambda path: path.name)
+def test_a_stored_run_resumes(tmp_path, folder):
+    shutil.copytree(folder, tmp_path / "run")
+    assert (onward.load(folder).step, onward.load(folder).config, quarantined(folder)) == (4, {"rate": 0.25}, [1])
+    assert script(tmp_path / "run") == script(tmp_path / "calm")
+    assert [event["step"] for event in events(tmp_path / "run", "resumed")] == [4]
+    assert status(tmp_path / "run")["metrics"] == status(tmp_path / "calm")["metrics"]
+
+
+if __name__ == "__main__":
+    target = FOLDERS / str(catalog.FORMAT)
+    with pytest.raises(Crash):
+        script(target, stop=5)
+    shutil.rmtree(target / "reproductions")
+    (target / "trainer.lock").unlink()
+    journal = [json.dumps(event).replace(str(target.absolute()), "run") for event in events(target)[:-1]]
+    (target / "journal.jsonl").write_text("\n".join(journal) + "\n")
