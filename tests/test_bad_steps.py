@@ -399,6 +399,29 @@ def test_a_scaler_does_not_hide_a_sample_with_a_bad_gradient(tmp_path):
     assert (quarantined(tmp_path), scaler.get_scale()) == ([12], 65536)
 
 
+def test_a_scaler_a_group_and_dict_batches_together(tmp_path):
+    inputs, labels = table(48, nan=[5, 20, 21])
+    samples = [{"x": x, "meta": {"y": y, "name": f"s{n}"}} for n, (x, y) in enumerate(zip(inputs, labels, strict=True))]
+
+    def loss(net, batch):
+        return half_precision(net, (batch["x"], batch["meta"]["y"])), batch["meta"]["name"]
+
+    _, results = fit(tmp_path, data.DataLoader(samples, 8), group=3, loss=loss, scaler=torch.amp.GradScaler("cpu", 256))
+    assert quarantined(tmp_path) == [5, 20, 21]
+    assert [len(names) for names in results[0].aux] == [7, 8, 6] and results[0].applied
+
+
+def test_a_compiled_wrapper_around_the_tracked_model_changes_no_bit(tmp_path):
+    wrappers = {}
+
+    def loss(net, batch):
+        return F.cross_entropy(wrappers.setdefault(net, torch.compile(net, backend="aot_eager"))(batch[0]), batch[1])
+
+    tensors = [torch.arange(48 * 6).view(48, 6) % 10, torch.arange(48) % 3]
+    model, _ = fit(tmp_path, loader(*tensors), model=words, loss=loss)
+    assert_equal(model.state_dict(), plain([[batch] for batch in loader(*tensors)], model=words).state_dict())
+
+
 def test_a_collapsing_scale_is_a_fault(tmp_path):
     def loss(net, batch):
         value = net(batch[0]).sum()

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -122,6 +123,14 @@ def test_one_rank_out_of_memory_splits_all(fsdp):
     torch.testing.assert_close(onward.load("run")["model"], onward.load("calm")["model"], atol=2e-4, rtol=0)
 
 
+def test_ddp_that_looks_for_unused_parameters_survives_a_bad_id_and_a_kill():
+    plan = {"unused": True, "bad_id": [17]}
+    succeed("calm", **plan)
+    launch("run", kill=[[1, 5]], **plan)
+    succeed("run", **plan)
+    assert_same_weights("calm", "run")
+
+
 def test_out_of_memory_in_the_backward_pass_leaves_word_for_the_restart():
     assert all(rank.code for rank in launch("run", oom_backward=[[1, 3]]))
     assert "ranks" in [event["kind"] for event in events("run", "crashed")]
@@ -171,6 +180,28 @@ def test_onward_run_restarts_three_ranks_and_plain_torchrun_agrees():
     assert done.returncode == 0, done.stderr
     assert "Rank 1 was killed by SIGKILL at step 7" in done.stderr
     assert_same_weights("calm", "run")
+
+
+def test_a_sample_that_kills_one_rank_is_found():
+    done = subprocess.run(
+        [*ONWARD_RUN, "--nproc", "2", "--", *script("run", deadly=30, epochs=1)], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert quarantined("run") == [30]
+
+
+def test_two_supervisors_meet_by_name_and_both_end_at_a_bug_on_one():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        endpoint = f"--rdzv-endpoint=127.0.0.1:{probe.getsockname()[1]}"
+    command = [*ONWARD_RUN, "--nnodes=2", endpoint, "--", *script("run", kill=[[1, 3]], bug=[1, 7])]
+    nodes = [subprocess.Popen(command) for _ in range(2)]
+    try:
+        assert [node.wait(200) for node in nodes] == [1, 1]
+    finally:
+        for node in nodes:
+            node.kill()
+    assert steps_saved("run")[-1] == 6
 
 
 def test_a_signal_to_onward_run_reaches_the_ranks():

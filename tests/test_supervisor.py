@@ -97,6 +97,45 @@ def test_a_sample_that_kills_the_process_is_found(how):
     assert_like_a_calm_run(dataset=Broken(how))
 
 
+def test_a_batch_that_kills_a_loop_by_hand_is_passed_over():
+    code = (
+        "import ctypes, onward\nwith onward.Run('run', {}) as run:\n for _ in run.epochs(2):\n"
+        "  for batch in run.batches([1, 2, 0, 3]): print(batch or ctypes.string_at(0), flush=True)"
+    )
+    out, _ = finish(start(*plain(code)), 0)
+    assert out.split()[-4:] == ["3", "1", "2", "3"]
+    assert status("run")["quarantined"][0]["name"] == "batch 2"
+
+
+@pytest.fixture
+def memory_cgroup():
+    """A function that puts its process under a real limit of 900 MB."""
+    for root, limit in (("/sys/fs/cgroup/memory", "memory.limit_in_bytes"), ("/sys/fs/cgroup", "memory.max")):
+        group = Path(root, f"onward-test-{os.getpid()}")
+        with suppress(OSError):
+            if Path(root, "cgroup.procs").exists():
+                group.mkdir()
+                try:
+                    (group / limit).write_text("900000000")
+                except OSError:
+                    group.rmdir()
+                    continue
+                break
+    else:
+        pytest.skip("this user may not make a memory cgroup")
+    yield lambda: (group / "cgroup.procs").write_text(str(os.getpid()))
+    until(lambda: not (group / "cgroup.procs").read_text())
+    group.rmdir()
+
+
+def test_under_a_cgroup_a_leak_is_caught_first_and_the_oom_killer_is_named(memory_cgroup):
+    plan = {"leak": 20_000_000, "pause": 0.15, "once": {2: "gorge"}, "options": {"epochs": 9, "every": 1000}}
+    finish(start(*faulty(**plan), preexec_fn=memory_cgroup), 0)
+    assert [event["cause"] for event in events("run", "crashed")] == ["out-of-memory"]
+    assert events("run", "restarting")[0]["cause"] == "leak"
+    assert_like_a_calm_run(epochs=9)
+
+
 def test_a_crash_that_comes_whatever_the_data_halts_and_blames_no_sample():
     said = supervised("--max-restarts", 2, *faulty(always={4: "segfault"}), code=3)
     assert "Each died at step 4, and no sample is to blame" in said

@@ -62,7 +62,9 @@ def main(directory, plan):
         for part in (model.first, model.words, model.rest, model):
             fully_shard(part, mesh=mesh)
     else:
-        network = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.1)
+        network = nn.parallel.DistributedDataParallel(
+            model, bucket_cap_mb=0.1, find_unused_parameters=plan.get("unused", False)
+        )
     onward.seed(rank)
     optimizer = torch.optim.Adam(model.parameters(), 0.001)
     state = onward.State(seen=[])
@@ -82,6 +84,8 @@ def main(directory, plan):
         if rank == 1 and run.position.step >= 2 and len(batch[0]) > plan.get("fits", 99):
             raise MemoryError
         loss = F.cross_entropy(network(batch[0], batch[1]), batch[2] % 3)
+        if plan.get("deadly") in batch[2].tolist():
+            die(signal.SIGSEGV)
         if [rank, run.position.step] == plan.get("bug"):
             raise KeyError("oops")
         if strikes("oom_backward"):

@@ -29,6 +29,8 @@ def suffer(fault):
     elif fault == "spin":
         while True:
             pass
+    elif fault == "gorge":
+        hoard.append(b"x" * 2_000_000_000)
     elif fault == "cuda":
         raise RuntimeError("CUDA error: unspecified launch failure")
     elif fault == "bug":
