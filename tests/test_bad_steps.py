@@ -261,6 +261,23 @@ def test_an_error_that_ruins_the_device_is_neither_retried_nor_saved_after(tmp_p
     assert (events(tmp_path)[-1]["kind"], onward.load(tmp_path).step) == ("device", 0)
 
 
+def test_the_step_that_ruined_the_device_has_its_ids_checked_on_the_host_next_time(tmp_path):
+    def like_cuda(net, batch):
+        try:
+            return F.cross_entropy(net(batch[0]), batch[1])
+        except IndexError as error:
+            if "index out of range in self" not in str(error):  # only the kernel's own refusal is fatal
+                raise
+            raise RuntimeError("CUDA error: device-side assert triggered") from None
+
+    ids = torch.arange(64 * 6).view(64, 6) % 10
+    ids[50] = 10
+    with pytest.raises(RuntimeError, match="device-side"):
+        fit(tmp_path, loader(ids, torch.arange(64) % 3), model=words, loss=like_cuda)
+    fit(tmp_path, loader(ids, torch.arange(64) % 3), model=words, loss=like_cuda)
+    assert quarantined(tmp_path) == [50]
+
+
 def flaky(steps, fault):
     pending = set(steps)
 

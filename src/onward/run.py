@@ -122,7 +122,7 @@ class Run:
         """Zeroes the gradients, backpropagates `loss_fn(batch)`, checks, clips and steps the optimizer.
 
         A bad step is undone and examined, so `loss_fn` may be called more than once, also with other batches. It must
-        take its data from its argument, leave that unchanged, and change nothing that is not tracked.
+        take its data from its argument, leave that unchanged, and change only buffers, generators and `State`s.
         """
         attempt = self._attempt
         if not attempt.passes.in_body:

@@ -32,6 +32,8 @@ def main() -> None:
     except Explained as error:
         say(str(error))
         raise SystemExit(error.exit_code) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     except OSError as error:

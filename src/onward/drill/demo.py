@@ -88,8 +88,7 @@ def run_demo(steps: int) -> int:
         (scratch / "python.txt").write_text(text, encoding="utf-8")
         _tell(
             f"Training a character LSTM on Python's own reference ({len(text):,} characters) for {steps:,} steps, "
-            "twice at once. "
-            "One run is left in peace. This is what happens to the other:"
+            "twice at once. One run is left in peace. This is what happens to the other:"
         )
         calm, troubled = _Trainer(scratch, "calm", steps), _Trainer(scratch, "troubled", steps)
         for trainer in (calm, troubled):

@@ -67,6 +67,8 @@ class Services:
     slowest_load: float = 0.0
     retries: int = 0
     restored_since_load: bool = False
+    retried_step: int | None = None
+    """The step at which the last attempt died."""
     careful_step: int | None = None
     """A step at which the process has died twice."""
 

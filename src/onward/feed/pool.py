@@ -154,6 +154,7 @@ class Pool:
         self._workers: list[_Worker | None] = [None] * workers
         self._waiting: list[deque[Job]] = [deque() for _ in range(workers)]
         self._submitted = 0
+        self._had_a_hang = False
 
     def submit(self, ticket: Any, lane: int | None = None) -> Job:
         job = Job(ticket, self._submitted % self.workers if lane is None else lane, self._submitted)
@@ -177,7 +178,8 @@ class Pool:
     def _timeout(self) -> float:
         slowest = self._services.slowest_load
         learnt = max(_SHORTEST_TIMEOUT, _TIMEOUT_FACTOR * slowest) if slowest else _FIRST_TIMEOUT
-        return self._services.policy.load_timeout or self._loader.timeout or learnt
+        # What looked like a hang may have been a slow sample, so the retry gets longer.
+        return self._services.policy.load_timeout or self._loader.timeout or learnt * (3 if self._had_a_hang else 1)
 
     def result(self, job: Job) -> Any:
         """A worker is hung when it stays on one sample for too long, however long its whole batch takes."""
@@ -221,6 +223,7 @@ class Pool:
         failed = current or jobs[0]
         failed.done, failed.result = True, Failure.of_death(exit_code, slot)
         if hung_for:
+            self._had_a_hang = True
             failed.result = Failure(f"made no progress for {units.duration(hung_for)}", slot, raised=False, hung=True)
         for job in jobs:
             if job is not failed:

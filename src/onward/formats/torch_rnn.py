@@ -72,8 +72,7 @@ def read_ids(path: Path, split: str, vocabulary_size: int) -> Iterator[NDArray[n
                 if (bad := np.flatnonzero((ids < 0) | (ids >= vocabulary_size))).size:
                     raise UsageError(
                         f"{path} has the id {ids[bad[0]] + 1} at {split}[{start + bad[0]}], and the vocabulary has "
-                        "ids 1 to "
-                        f"{vocabulary_size}. Give the .json that was written with this .h5."
+                        f"ids 1 to {vocabulary_size}. Give the .json that was written with this .h5."
                     )
                 yield ids
     except (OSError, KeyError, RuntimeError) as error:

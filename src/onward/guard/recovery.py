@@ -68,6 +68,7 @@ class Recovery:
         self.last_healthy: dict[int, list[Any]] = {}
         self.position: Callable[[], dict[str, int]] = dict
         self.replay: reproduction.Replay | None = None
+        self.retried_step: int | None = None
         self.compiled = False
         """If so, the first steps' bounds are checked in a dry run."""
 
@@ -79,7 +80,9 @@ class Recovery:
         careful = self._bench.pulse.orders.get("careful", {})
         if careful.get("step") == case.step:
             self._find_killers(case, careful["deaths"])
-        if careful.get("step") == case.step or (self.compiled and case.step < FIRST_STEPS):
+        if careful.get("step") == case.step or (
+            self.compiled and (case.step < FIRST_STEPS or case.step == self.retried_step)
+        ):
             self._dry_run(case, only_bounds=careful.get("step") != case.step)
 
     @staticmethod
@@ -259,8 +262,7 @@ class Recovery:
             )
             return Halt(
                 f"Halted at step {case.step:,}: the batch does not fit into memory, and its smallest part "
-                f"{text}.{whole} "
-                "Use a smaller model or batch, or free the device, then run again."
+                f"{text}.{whole} Use a smaller model or batch, or free the device, then run again."
             )
         self._journal.record("bug", step=case.step, error=text, reproduction=case.reproduction)
         if finding.verdict is not Verdict.BUG or finding.fault is None or finding.fault.error is None:

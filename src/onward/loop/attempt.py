@@ -26,6 +26,7 @@ from onward.guard.reproduction import Replay
 from onward.guard.step import Guard
 from onward.guard.trial import Bench, RanksOutOfStep
 from onward.guard.watch import Watch
+from onward.loop import recall
 from onward.loop.iterators import Iterators
 from onward.loop.keeper import Keeper
 from onward.loop.passes import Passes
@@ -101,6 +102,7 @@ class Attempt:
 
         services = Services(policy, journal, quarantine, pulse, ranks, lambda: bool(self._signals.received))
         services.careful_step = pulse.orders.get("careful", {}).get("step")
+        services.retried_step = ranks.from_first(recall.step_of_last_crash(self._folder))
         self._store = Store(self._folder, settings.keep, settings.spare, Ranks())  # the writer thread votes apart
         self._store.progress = pulse.beat
         self.watch = watch = Watch(tracked, course, policy, journal, ranks)
@@ -109,6 +111,7 @@ class Attempt:
         bench = Bench(tracked, Buffers(tracked), parallel, ranks, pulse, policy.min_scale)
         recovery = Recovery(bench, watch, quarantine, policy, journal, self._folder)
         recovery.position, recovery.replay = lambda: keeper.cursor.position._asdict(), replay
+        recovery.retried_step = services.retried_step
         recovery.compiled = any(module.is_compiled() for module in tracked.modules)
         self.guard = Guard(bench, watch, recovery)
         rollbacks = Rollbacks(self._folder, keeper, self._store, tracked, watch, services)

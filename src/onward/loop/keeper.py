@@ -102,6 +102,8 @@ class Keeper:
         self._watch.course.reread()
         self.saver.forget_after(self.cursor.step)
         message = f"Resuming {self._folder.path} at step {self.cursor.step:,}, epoch {self.cursor.epoch:,}."
+        if stored.manifest["reason"] == "end":
+            message += " A loop ended there, and trains on only if its count has been raised."
         facts: dict[str, Any] = {"path": str(stored.checkpoint.path), "config": settings.config}
         facts |= self._metrics.last_seen()
         self._journal.record("resumed", message, step=self.cursor.step, epoch=self.cursor.epoch, **facts)

@@ -149,7 +149,9 @@ class Passes:
         self.in_body = True
         try:
             with (
-                BoundsCheck(self._tracked) if self._check_bounds and (step < FIRST_STEPS or careful) else nullcontext()
+                BoundsCheck(self._tracked)
+                if self._check_bounds and (step < FIRST_STEPS or careful or step == services.retried_step)
+                else nullcontext()
             ):
                 yield [delivery.batch for delivery in deliveries] if group > 1 else deliveries[0].batch
         finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -53,10 +54,19 @@ def to_resume(folder: Folder, ranks: Ranks) -> tuple[Stored | None, Damage]:
         if last := ranks.from_first(saved[-1:]):
             raise Halt(
                 f"{folder.path} has no checkpoint, though it saved step {last[0].get('step')} as "
-                f"{last[0].get('path')}. "
-                f"Put it back, or mount its disk. {afresh}"
+                f"{last[0].get('path')}. Put it back, or mount its disk. {afresh}"
             )
     return stored, damage
+
+
+def step_of_last_crash(folder: Folder) -> int | None:
+    with suppress(OSError):
+        for _, event in lines.read_backward(folder.journal):
+            if event.get("event") in ("started", "resumed"):
+                break
+            if event.get("event") == "crashed" and event.get("kind") != "peer":
+                return event.get("step")
+    return None
 
 
 def pass_over(damage: Damage, instead: Checkpoint, journal: Journal, ranks: Ranks) -> None:

@@ -123,8 +123,7 @@ def _corpus(options: Train, parent: Any, *, resuming: bool) -> data.Corpus:
             f"{corpus.name} is not the text that {directory} was trained on: it has "
             f"{units.count(len(new), 'new character')} "
             f"({units.some(list(map(repr, new)))}). Nothing was changed. Choose another --dir; add --init-from "
-            f"{directory} "
-            "to go on from this model."
+            f"{directory} to go on from this model."
         )
     return corpus
 
