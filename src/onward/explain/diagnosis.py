@@ -21,7 +21,9 @@ _WRAPPER = re.compile(
     r"|Exception:\s*$"
 )
 _QUOTED = re.compile(r"\b(except|raise|class) [\w .,(]*$")
-_WARNING = re.compile(r"Warning\b|\bWARN|\bwarn(ing)?\b|\[W\d* |\bW\d{4} |: W \S|\bINFO\b|\bDEBUG\b")
+_WARNING = re.compile(r"Warning\b|\bWARN|\bwarn(ing)?\b|\[W\d* |\bW\d{4} |: W \S")
+_CHATTER = re.compile(r"\bINFO\b|\bDEBUG\b")
+_ALARM = re.compile(r"(?i)error|exception|assert|fatal|core dumped|abort|fail|stopping")
 _RETRY = re.compile(
     r"(?i)retrying|will retry|retry loop|falling back|fall back|\bskipping\b|\bignor(ed|ing)\b|set aside|on a retry"
 )
@@ -72,6 +74,8 @@ def _weighed(hit: Hit) -> Hit | None:
         return None
     after_warning = _WARNING.split(hit.lead)[-1] if _WARNING.search(hit.lead) else None
     warned = after_warning is not None and "Traceback" not in after_warning and not hit.clue.passing
+    # Some launchers pass a job's stderr on at INFO.
+    warned = warned or (not hit.clue.passing and bool(_CHATTER.search(hit.lead)) and not _ALARM.search(hit.line))
     if (warned and not causes()[hit.clue.cause].from_outside) or (_RETRY.search(hit.line) and not hit.clue.passing):
         return replace(hit, clue=replace(hit.clue, weight=Weight.HINT))
     return hit
@@ -97,7 +101,10 @@ class _Timeline:
     def survived(self, hit: Hit) -> bool:
         if hit.clue.passing:
             return self.progress_after(hit) > 0 and self._done < self._progress[-1]
-        return self._done > hit.line_number or self.progress_after(hit) >= _LINES_THAT_PROVE_SURVIVAL
+        mention = hit.clue.weight >= Weight.LIKELY and not _ALARM.search(hit.line)
+        return self._done > hit.line_number or self.progress_after(hit) >= (
+            1 if mention else _LINES_THAT_PROVE_SURVIVAL
+        )
 
     def unrelated(self, earlier: Hit, later: Hit) -> bool:
         between = any(earlier.line_number <= number <= later.line_number for number in self._chained)

@@ -278,6 +278,7 @@ class Attempt:
 def _common_orders(by_rank: list[dict[str, Any]]) -> dict[str, Any]:
     """Each machine has its own supervisor, and only the one that saw the crash may know what to do about it."""
     orders: dict[str, Any] = {"save_at": max(one.get("save_at", -1) for one in by_rank)}
+    orders["hang_timeout"] = by_rank[0].get("hang_timeout")
     if careful := [one["careful"] for one in by_rank if "careful" in one]:
         step = max(one["step"] for one in careful)
         deaths = [death for one in careful if one["step"] == step for death in one["deaths"]]

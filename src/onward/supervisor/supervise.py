@@ -99,7 +99,8 @@ class _Supervisor:
     def _attempt(self) -> tuple[Ending, str]:
         home, monitor = self._home, self._monitor
         began, saved, oom_kills = time.time(), home.newest_checkpoint(), monitor.memory.oom_kills()
-        child = Child(self._command, self._channel, self._history.orders(), self._options.directory, home.log)
+        orders = self._history.orders() | {"hang_timeout": self._options.hang_timeout}
+        child = Child(self._command, self._channel, orders, self._options.directory, home.log)
         try:
             monitor.watch(child)
             if monitor.hung_for:

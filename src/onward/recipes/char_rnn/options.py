@@ -15,7 +15,7 @@ Encoding = Annotated[
 ]
 Fraction = Annotated[float, Option(min=0, max=1, help="The share held out, from the end of the text.")]
 Texts = Annotated[list[Path] | None, Argument(help="Text files, or folders of them.", show_default=False)]
-RunPath = Annotated[Path | None, Argument(help="A run's folder, or one checkpoint.", show_default=False)]
+RunPath = Annotated[Path | None, Argument(help="A run's folder, one checkpoint, or a .t7 file.", show_default=False)]
 Checkpoint = Annotated[Path | None, Option(help="The same as RUN.")]
 Which = Annotated[str | None, Option(help="'best', 'latest' or a step. By default the best on validation.")]
 
@@ -53,9 +53,9 @@ class Train:
     input_json: Annotated[Path | None, Option(help="Their vocabulary. By default the .json of the same name.")] = None
     batch_size: Annotated[int, Option(min=1)] = 50
     seq_length: Annotated[int, Option(min=1)] = 50
-    init_from: Annotated[Path | None, Option(help="Start from this run's model. New characters are added to it.")] = (
-        None
-    )
+    init_from: Annotated[
+        Path | None, Option(help="Start from this run or .t7 file. New characters are added to it.")
+    ] = None
     reset_iterations: Annotated[bool, Option(help="With --init-from, count the iterations from 0.")] = True
     model_type: Literal["lstm", "rnn", "gru"] = "lstm"
     wordvec_size: Annotated[int, Option(min=1)] = 64

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 import onward
 from onward import units
 from onward.formats import text
-from onward.recipes.char_rnn import data
+from onward.recipes.char_rnn import data, legacy
 from onward.recipes.char_rnn.model import CharRNN, Shape
 from onward.recipes.char_rnn.options import DEFAULT_RUN, Evaluate, Sample
 from onward.recipes.common import load_model_state, note, pick_device
@@ -31,8 +31,8 @@ def load(path: Path, which: str | None) -> Any:
     """torch-rnn's `cv/checkpoint_4000.t7` means step 4000 of the run `cv/checkpoint`."""
     if not os.path.exists(path) and (match := re.fullmatch(r"(.+)_(\d+)\.t7", str(path))) and os.path.isdir(match[1]):
         path, which = Path(match[1]), match[2]
-    if path.suffix == ".t7" and path.is_file():
-        raise onward.UsageError(f"{path} is a Torch7 checkpoint, which Onward cannot read. Give a run's folder.")
+    if path.is_file():
+        return legacy.load(path)
     return load_model_state(path, which, RECIPE)
 
 
@@ -92,6 +92,10 @@ def evaluate(options: Evaluate) -> None:
         corpus = data.from_text(options.text, encoding, 0, 0, vocabulary.tokens)
     elif options.input_h5 or "input_h5" in config:
         json = options.input_json or (None if options.input_h5 else config["input_json"])
+        if not options.input_h5 and not os.path.isfile(config["input_h5"]):
+            raise onward.UsageError(
+                f"The model's data, {config['input_h5']}, is not there. Name it with --input-h5, or give text files."
+            )
         corpus = data.from_h5(options.input_h5 or Path(config["input_h5"]), json and Path(json), vocabulary.tokens)
     else:
         paths, fractions = list(map(Path, config["text"])), (config["val_frac"], config["test_frac"])
