@@ -360,6 +360,32 @@ def test_a_batch_that_the_body_changed_is_not_taken_apart_on_a_guess(tmp_path):
     assert quarantined(tmp_path) == [None]
 
 
+def test_a_loss_that_ignores_its_argument_loses_the_batch_and_does_not_roll_back(tmp_path):
+    current = []
+    fit(
+        tmp_path,
+        loader(*table(nan=[9])),
+        body=lambda batch: current.append(batch) or batch,
+        loss=lambda net, _: net(current[-1][0]).sum(),
+    )
+    assert (quarantined(tmp_path), events(tmp_path, "rolled_back")) == ([None], [])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_buffers_of_scripted_and_normalised_layers_are_put_back_and_resumed(tmp_path):
+    def model():
+        return nn.Sequential(
+            nn.utils.parametrizations.spectral_norm(nn.Linear(6, 3)), torch.jit.script(nn.BatchNorm1d(3))
+        )
+
+    tensors = table(24, nan=[9])
+    fit(tmp_path, loader(*tensors), model=model, steps=1)
+    net, _ = fit(tmp_path, loader(*tensors), model=model)
+    assert_equal(
+        net.state_dict(), plain(rows(tensors, range(8), [8, *range(10, 16)], range(16, 24)), model=model).state_dict()
+    )
+
+
 def test_the_users_split_finds_the_part_along_its_own_axis(tmp_path):
     inputs, labels = table(nan=[9])
     model = functools.partial(nn.Linear, 6, 3)

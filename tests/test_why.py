@@ -126,6 +126,13 @@ LOGS = [
         ),
     ),
     ("none", raised(OOM) + steps(50)),
+    ("none", "W dso_loader.cc:64] Could not load 'a.so'; dlerror: a.so: cannot open shared object file\n" + steps(1)),
+    ("gpu-out-of-memory", "OutOfMemoryError: CUDA out \nof memory. Tried to allocate 20.00 MiB\n"),
+    (
+        "host-out-of-memory",
+        raised("FileNotFoundError: [Errno 2] No such file or directory", "resource_sharer.detach()")
+        + raised("RuntimeError: DataLoader worker (pid 4) is killed by signal: Killed."),
+    ),
     ("none", "CUDA out of memory at batch size 64, trying 32\n" + steps(1)),
     ("none", "INFO checking that there is no disk full condition\n"),
     ("gpu-out-of-memory", "[job] INFO - " + OOM + "\n"),

@@ -21,7 +21,7 @@ _WRAPPER = re.compile(
     r"|Exception:\s*$"
 )
 _QUOTED = re.compile(r"\b(except|raise|class) [\w .,(]*$")
-_WARNING = re.compile(r"Warning\b|\bWARN|\bwarn(ing)?\b|\[W\d* |\bW\d{4} |: W \S")
+_WARNING = re.compile(r"Warning\b|\bWARN|\bwarn(ing)?\b|\[W\d* |\bW\d{4} |(^|: )W \S|dlerror")
 _CHATTER = re.compile(r"\bINFO\b|\bDEBUG\b")
 _ALARM = re.compile(r"(?i)error|exception|assert|fatal|core dumped|abort|fail|stopping")
 _RETRY = re.compile(

@@ -16,6 +16,10 @@ from onward.checkpoint.tracked import Tracked, flaw_of
 _SMALL = 1 << 14
 
 
+def _held_by(owner: Any, field: str) -> Any:
+    return owner[field] if field in owner else None  # noqa: SIM401 (a scripted module's buffers have no `get`)
+
+
 class Buffers:
     """Large buffers are mostly constant masks, and are copied only when their version counter moves.
 
@@ -45,7 +49,7 @@ class Buffers:
         self._held = None
 
     def _live(self) -> list[Any]:
-        return [owner.get(field) for _, owner, field, _ in self._slots]
+        return [_held_by(owner, field) for _, owner, field, _ in self._slots]
 
     def save(self) -> None:
         live = self._live()
@@ -99,7 +103,7 @@ class Buffers:
         found = {}
         for index in self._checked:
             name, owner, field, _ = self._slots[index]
-            buffer = owner.get(field)
+            buffer = _held_by(owner, field)
             untouched = buffer is self._held[index] and self._versions.get(index, -1) == buffer._version
             if buffer is not None and not untouched:
                 found[name] = shards.local(buffer)

@@ -81,6 +81,15 @@ class Examination:
     def _everything_fails(self, member: Member, fault: Fault) -> Finding:
         if fault.kind is not Kind.NON_FINITE:
             return Finding(Verdict.BUG, fault)
+        own = any(origin.in_input(part.batch) for part in member.parts(self.limit))
+        if own and not all(origin.in_input(batch) for batch in self._other_batches(member)):
+            # Only this batch holds a NaN. Others fail too if loss_fn takes its data from a closure.
+            reason = f"{fault.text}, first seen {origin.in_input(member.batch)}"
+            return Finding(
+                Verdict.BAD_SAMPLES,
+                fault,
+                [Culprit(member, member.label(self.step), str(member.number), reason, False)],
+            )
         return Finding(Verdict.DIVERGED, fault, where=self._where(member.parts(self.limit), fault))
 
     def _where(self, parts: list[Part], fault: Fault) -> str:

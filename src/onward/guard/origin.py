@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,9 @@ def _is_bad(array: Any) -> bool:
 
 
 def in_input(batch: Any, *, any_infinity: bool = False) -> str:
-    for path, array in nested.arrays(batch):
+    # A batch may be an object of the user's own class.
+    fields = batch if isinstance(batch, torch.Tensor | Mapping) else getattr(batch, "__dict__", None) or batch
+    for path, array in nested.arrays(fields):
         if _is_bad(array) or (any_infinity and isinstance(array, torch.Tensor) and flaw_of(array)):
             return f"{IN_THE_INPUT} (batch{path})"
     return ""

@@ -38,7 +38,7 @@ def plain_key(root: nn.Module, key: str) -> str:
             module = module._modules[inner]  # some wrappers already hide their prefix
         if _wrapped_child(module) != segment:
             kept.append(segment)
-        module = module._modules.get(segment) if module is not None else None
+        module = module._modules[segment] if module is not None and segment in module._modules else None
     return ".".join(kept)
 
 
@@ -70,7 +70,7 @@ class ModuleAdapter(Editable):
         return {
             f"{prefix}.{field}".lstrip("."): (module, field)
             for prefix, module in self.modules().items()
-            for field in module._buffers
+            for field in module._buffers.keys()  # noqa: SIM118 (a scripted module's is no dict)
         }
 
     def settings(self) -> dict[str, Any]:
