@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from training import assert_equal, assert_same_run, crash_at, crashed, events, logged, quarantined, status, train
+from torch.utils.data import DataLoader
+from training import Noisy, assert_equal, assert_same_run, crash_at, crashed, events, logged, quarantined, status, train
 
 import onward
 from onward import Policy
@@ -121,6 +122,26 @@ def test_a_loop_by_hand_steps_over_just_the_batch_with_the_nan(tmp_path):
     for name in ("loss", "other"):
         assert [event["skipped"] for event in events(tmp_path / name, "rolled_back")] == [None, [33, 33]]
         assert_checkpoints_are_finite(tmp_path / name)
+
+
+def test_a_loop_by_hand_has_its_nan_samples_set_aside(tmp_path):
+    def script(directory, every, stop=None):
+        onward.seed(0)
+        model = nn.Linear(6, 3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with onward.Run(directory, {"model": model, "optimizer": optimizer}, every=every) as run:
+            for _ in run.epochs(6):
+                for inputs, labels in run.batches(DataLoader(Noisy(nan=[0, 1, 9, 17, 30, 39]), 8)):
+                    crash_at(stop)(run)
+                    optimizer.zero_grad()
+                    F.cross_entropy(model(inputs), labels).backward()
+                    optimizer.step()
+        return model.state_dict()
+
+    calm = script(tmp_path / "calm", 1000)
+    crashed(script, tmp_path / "run", 2, stop=3)
+    assert_equal(script(tmp_path / "run", 1), calm)
+    assert quarantined(tmp_path / "run") == quarantined(tmp_path / "calm") == [0, 1, 9, 17, 30, 39]
 
 
 def test_spoilt_optimizer_state_never_reaches_a_checkpoint(tmp_path):

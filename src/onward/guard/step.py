@@ -11,7 +11,8 @@ import torch
 
 from onward.checkpoint.adapters.optimizer import OptimizerAdapter
 from onward.errors import UsageError
-from onward.feed.base import Delivery
+from onward.feed.base import Delivery, Feed, Label
+from onward.guard import origin
 from onward.guard.faults import Fault, Kind
 from onward.guard.parts import Member, Part, Split, joined_aux
 from onward.guard.recovery import Case, Recovery
@@ -63,6 +64,18 @@ class Guard:
     def was_called(self) -> bool:
         """In the present step."""
         return self._calls > 0
+
+    def nan_inputs(self, step: int) -> list[tuple[Feed, Label]]:
+        """For a step by hand that spoilt the weights: its few samples that hold a NaN, if they can be known again."""
+        found = []
+        for delivery in self._deliveries if step == self._step and not self.was_called else ():
+            if origin.in_input(delivery.batch):
+                samples = delivery.samples() or []
+                labels = [delivery.sample_label(slot) for slot, sample in enumerate(samples) if origin.in_input(sample)]
+                # If most have one, it is how this data marks a missing value.
+                labels = labels if 0 < len(labels) <= max(1, len(samples) // 2) else [delivery.label()]
+                found += [(delivery.feed, label) for label in labels if label.key]
+        return found
 
     def _optimizer(self, chosen: Any) -> OptimizerAdapter:
         tracked = self._bench.tracked.optimizers

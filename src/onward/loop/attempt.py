@@ -114,7 +114,7 @@ class Attempt:
         recovery.retried_step = services.retried_step
         recovery.compiled = any(module.is_compiled() for module in tracked.modules)
         self.guard = Guard(bench, watch, recovery)
-        rollbacks = Rollbacks(self._folder, keeper, self._store, tracked, watch, services)
+        rollbacks = Rollbacks(self._folder, keeper, self._store, tracked, watch, services, self.guard)
         point = SafePoint(keeper, watch, rollbacks, self._signals, self._progress, settings, services, self._glance)
         self.passes = Passes(point, self.guard, tracked, check_bounds=not recovery.compiled)
         self.iterators = Iterators(point, self.passes, tracked, bench.buffers)

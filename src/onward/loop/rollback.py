@@ -12,11 +12,14 @@ from onward.errors import Halt
 from onward.feed.base import Services
 from onward.guard import course
 from onward.guard.course import Trouble
+from onward.guard.step import Guard
 from onward.guard.watch import Watch
 from onward.loop import recall
 from onward.loop.keeper import Keeper, Target
 from onward.record import catalog
 from onward.record.layout import Folder
+from onward.record.ledger import Entry
+from onward.record.quarantine import describe
 
 _ADVICE = "Lower the learning rate or set clip=, then run again."
 
@@ -29,6 +32,7 @@ class Rollbacks:
     tracked: Tracked
     watch: Watch
     services: Services
+    guard: Guard
 
     def _checkpoint_before(self, onset: int | None, step: int) -> Stored | None:
         """The newest from before the onset, else the oldest there is. An earlier loop cannot be entered again."""
@@ -48,22 +52,16 @@ class Rollbacks:
         """Leaves the checkpoint as the keeper's target."""
         keeper, history, policy = self.keeper, self.watch.course.rollbacks, self.services.policy
         keeper.saver.wait()
-        if trouble.step == 0 and not self.watch.trends[0].seen and (trouble.onset is not None or not keeper.moved):
+        if trouble.onset is not None and self._set_inputs_aside(trouble):
+            return
+        if trouble.step == 0 and (not keeper.moved or self.guard.was_called) and not self.watch.trends[0].seen:
             raise Halt(
                 f"Halted at step 0: {trouble.what}, before any update, so there is nothing to go back to. "
                 "Check the initialisation, the loss and the scale of the inputs."
             )
         plan = course.plan(history, trouble, policy)
-        stored = self._checkpoint_before(trouble.onset if plan is None else plan.first_skipped, trouble.step)
-        if stored is None:
-            raise Halt(
-                f"Halted at step {trouble.step:,}: {trouble.what}, and no checkpoint from before that is left. "
-                f"{_ADVICE}"
-            )
+        stored = self._go_back(trouble.onset if plan is None else plan.first_skipped, trouble)
         back_to = stored.checkpoint.step
-        # Deleted before the rollback is recorded: a kill in between only leads to the same decision again.
-        self.store.discard_after(stored.checkpoint)
-        keeper.saver.forget_after(back_to)
         quarantine = self.services.quarantine
         since = trouble.step + 1 if trouble.onset is None else trouble.onset
         quarantine.release([entry for entry in quarantine.entries if entry.blames_model and entry.step >= since])
@@ -73,8 +71,45 @@ class Rollbacks:
             plan = replace(plan, first_skipped=max(plan.first_skipped, back_to))
         self.watch.course.roll_back(plan)
         self._report(trouble, plan, back_to)
+
+    def _go_back(self, onset: int | None, trouble: Trouble) -> Stored:
+        """Deletes before anything is recorded: a kill in between only leads to the same decision again."""
+        keeper = self.keeper
+        if (stored := self._checkpoint_before(onset, trouble.step)) is None:
+            raise Halt(
+                f"Halted at step {trouble.step:,}: {trouble.what}, and no checkpoint from before that is left. "
+                f"{_ADVICE}"
+            )
+        self.store.discard_after(stored.checkpoint)
+        keeper.saver.forget_after(stored.checkpoint.step)
         keeper.target, keeper.request, self.watch.trouble = Target.of(stored), "", None
         self.tracked.restore(stored.state, entering=True)  # the abandoned epoch's tail should meet sound weights
+        return stored
+
+    def _set_inputs_aside(self, trouble: Trouble) -> bool:
+        """A NaN in the data would come back in every epoch, so stepping over its batch is not enough."""
+        services, step = self.services, trouble.step
+        found = self.guard.nan_inputs(step)
+        if not services.ranks.any(bool(found)):
+            return False
+        back_to = self._go_back(step, trouble).checkpoint.step
+        reason = "holds a NaN, which spoils the weights"
+        for feed, label in found:
+            entry = Entry(
+                label.index, label.name, step, reason, "load", feed.source_id, label.key, rank=services.ranks.rank
+            )
+            budget = services.quarantine.add([entry], feed.dataset_size())
+            message = f"Step {step:,}: {describe(entry)} {reason}. It is set aside. {budget}"
+            services.journal.record(
+                "quarantined", message, own=True, step=step, index=label.index, name=label.name, reason=reason
+            )
+        services.quarantine.commit(services.ranks.gather(services.quarantine.news))
+        self.watch.course.withdraw_from(step)  # the quarantine's budget covers this
+        message = (
+            f"Step {step:,}: {trouble.what}. Rolled back to step {back_to:,}, to go on without what was set aside."
+        )
+        services.journal.record("rolled_back", message, step=step, to=back_to, skipped=None)
+        return True
 
     def _report(self, trouble: Trouble, plan: course.Rollback, back_to: int) -> None:
         policy = self.services.policy
