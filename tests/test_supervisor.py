@@ -110,6 +110,8 @@ def test_a_batch_that_kills_a_loop_by_hand_is_passed_over():
 @pytest.fixture
 def memory_cgroup():
     """A function that puts its process under a real limit of 900 MB."""
+    if not os.environ.get("ONWARD_TEST_CGROUPS"):
+        pytest.skip("set ONWARD_TEST_CGROUPS=1 to let it make a cgroup and provoke the kernel's OOM killer")
     for root, limit in (("/sys/fs/cgroup/memory", "memory.limit_in_bytes"), ("/sys/fs/cgroup", "memory.max")):
         group = Path(root, f"onward-test-{os.getpid()}")
         with suppress(OSError):

@@ -14,6 +14,7 @@ from typer.core import TyperCommand
 
 from onward.cli import supervising
 from onward.errors import UsageError
+from onward.recipes.flags import Training
 from onward.record.pulse import CHANNEL
 
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
@@ -68,6 +69,8 @@ def add(group: typer.Typer, name: str, flags: type, entry: str) -> None:
                 raise UsageError(f"--{flag.replace('_', '-')} is {value}. Give a finite number.")
         supervision = {flag: values.pop(flag) for flag in extra}
         options = flags(**values)
+        if supervision.get("nproc") == 1:
+            supervision["nproc"] = options.processes()
         under_another = CHANNEL in os.environ or "TORCHELASTIC_RUN_ID" in os.environ or "ONWARD_REPLAY" in os.environ
         if supervision.pop("supervise", False) and not under_another:
             directory = Path(os.environ.get("ONWARD_DIR") or options.directory)
@@ -79,7 +82,9 @@ def add(group: typer.Typer, name: str, flags: type, entry: str) -> None:
         module, _, function = entry.partition(":")
         getattr(import_module(f"onward.recipes.{module}"), function)(options)
 
-    parameters = [*inspect.signature(flags).parameters.values(), *extra.values()]
+    own = inspect.signature(flags).parameters.values()
+    ordered = sorted(own, key=lambda parameter: hasattr(Training, parameter.name))  # the recipe's own come first
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in [*ordered, *extra.values()]]
     vars(command)["__signature__"] = inspect.Signature(parameters)
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     group.command(name, cls=_AnySpelling, help=flags.__doc__)(command)

@@ -6,13 +6,20 @@ import codecs
 import io
 import os
 import re
-from collections.abc import Iterator, Sequence
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
+from onward import units
 from onward.errors import UsageError
 
 BYTES = "bytes"
 """In place of an encoding: each byte is a character."""
+
+LONGEST_LINE = 16_000_000
 
 _BLOCK = 1 << 22
 _HEAD = 1 << 16
@@ -50,8 +57,8 @@ def check_encoding(name: str | None) -> None:
         ) from None
 
 
-def files_in(paths: Sequence[Path], encoding: str | None) -> tuple[list[Path], list[Path]]:
-    """The files to read, a folder's in the order of their names; and the binary files that are passed over."""
+def readable_files(paths: Sequence[Path], encoding: str | None, say: Callable[[str], None]) -> list[Path]:
+    """A folder's are in the order of their names, and its binary files are passed over."""
     files, passed_over = [], []
     for path in paths:
         if not os.path.exists(path):
@@ -72,7 +79,26 @@ def files_in(paths: Sequence[Path], encoding: str | None) -> tuple[list[Path], l
                 passed_over.append(file)
         if len(files) == before:
             raise NotText(f"{path} holds no text file.")
-    return files, passed_over
+    if passed_over:
+        say(
+            f"Passed over {units.count(len(passed_over), 'binary file')}: {units.some(list(map(str, passed_over)), 3)}."
+        )
+    return files
+
+
+@contextmanager
+def file_or_input(path: Path) -> Iterator[Path]:
+    """Standard input (`-`) and pipes are copied to a file, since telling the encoding reads the start twice."""
+    if str(path) != "-" and not path.is_fifo():
+        yield path
+        return
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open(sys.stdin.fileno() if str(path) == "-" else path, "rb") as source,
+    ):
+        with open(copy := Path(folder, "input"), "wb") as file:
+            shutil.copyfileobj(source, file)
+        yield copy
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -80,11 +106,11 @@ def _walk(folder: Path) -> Iterator[Path]:
         if "journal.jsonl" in names or "trainer.lock" in names or "supervisor.lock" in names:  # a run's own folder
             folders.clear()
             continue
-        folders[:] = [name for name in folders if not _is_litter(name)]
-        yield from (Path(parent, name) for name in names if not _is_litter(name) and Path(parent, name).is_file())
+        folders[:] = [name for name in folders if not is_litter(name)]
+        yield from (Path(parent, name) for name in names if not is_litter(name) and Path(parent, name).is_file())
 
 
-def _is_litter(name: str) -> bool:
+def is_litter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _LITTER
 
 
@@ -141,6 +167,20 @@ def read_pieces(path: Path, given: str | None = None, *, unify_newlines: bool = 
         raise UsageError(f"{path} is not {encoding} ({error}). Name its encoding with --encoding.") from None
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def read_lines(path: Path, given: str | None = None) -> Iterator[str]:
+    """Without their ends. Only LF, CRLF and CR end a line."""
+    check_encoding(given)
+    rest, count = "", 0
+    for piece in read_pieces(path, given):
+        *lines, rest = (rest + piece).split("\n")
+        yield from lines
+        count += len(lines)
+        if len(rest) > LONGEST_LINE:
+            raise UsageError(f"{path}, line {count + 1:,}, has over {LONGEST_LINE:,} characters. Break it up.")
+    if rest:
+        yield rest
 
 
 def read_text(path: Path, largest: int) -> str:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +19,10 @@ from torch import nn
 
 import onward
 from onward import units
+
+T = TypeVar("T")
+_QUIET_FOR = 15.0
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def note(message: str) -> None:
@@ -29,8 +35,27 @@ def note(message: str) -> None:
                 print(units.printable(message), file=sys.stderr)
 
 
+def reporting(items: Collection[T], doing: str) -> Iterator[T]:
+    """Says how far it has come, if that takes long."""
+    spoke = time.monotonic()
+    for number, item in enumerate(items):
+        if time.monotonic() - spoke > _QUIET_FOR:
+            spoke = time.monotonic()
+            note(f"{doing}: {number / len(items):.0%}")
+        yield item
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, and each step then pays to have the same pages mapped again."""
+    with suppress(OSError, AttributeError):
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
 def pick_device(gpu: int | None) -> torch.device:
     """`gpu` is a device's number, -1 for the CPU, or None for the best there is."""
+    keep_freed_memory()
     if gpu is not None and gpu < 0:
         return torch.device("cpu")
     if torch.cuda.is_available():
@@ -59,12 +84,15 @@ class Team:
     def wrap(self, model: nn.Module) -> nn.Module:
         return nn.parallel.DistributedDataParallel(model) if self.size > 1 else model
 
-    def mean(self, value: float, device: torch.device) -> float:
+    def total(self, value: float, device: torch.device) -> float:
         if self.size == 1:
             return value
-        total = torch.tensor(value, device=device)
+        total = torch.tensor(value, dtype=torch.float64, device=device)
         dist.all_reduce(total)
-        return total.item() / self.size
+        return total.item()
+
+    def mean(self, value: float, device: torch.device) -> float:
+        return self.total(value, device) / self.size
 
 
 @contextmanager
@@ -82,11 +110,16 @@ def run_directory(given: Path) -> Path:
     return Path(os.environ.get("ONWARD_DIR") or given)
 
 
-def earlier_attempt(directory: Path) -> Any:
+def earlier_attempt(directory: Path, recipe: str) -> Any:
     """The newest state in the folder, or None. What is wrong with it is for the `Run` to report."""
-    with suppress(onward.Halt, onward.UsageError), redirect_stderr(io.StringIO()):
-        return onward.load(directory)
-    return None
+    try:
+        with redirect_stderr(io.StringIO()):
+            state = onward.load(directory)
+    except (onward.Halt, onward.UsageError):
+        return None
+    if state.config.get("recipe") != recipe:
+        raise onward.UsageError(f"{directory} holds a run of another program. Choose another --dir.")
+    return state
 
 
 def load_model_state(path: Path, which: str | None, recipe: str) -> Any:

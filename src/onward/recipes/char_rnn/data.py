@@ -79,15 +79,11 @@ def from_text(
         )
     text.check_encoding(encoding)
     try:
-        files, passed_over = text.files_in(paths, encoding)
+        files = text.readable_files(paths, encoding, note)
     except text.NotText as error:
         raise onward.UsageError(
             f"{error} With the default settings, at least 510 characters of text are needed."
         ) from None
-    if passed_over:
-        note(
-            f"Passed over {units.count(len(passed_over), 'binary file')}: {units.some(list(map(str, passed_over)), 3)}."
-        )
     name = ", ".join(map(str, paths[:3])) + (", …" if len(paths) > 3 else "")
     if (size := sum(file.stat().st_size for file in files)) > (memory := psutil.virtual_memory().total):
         raise onward.UsageError(

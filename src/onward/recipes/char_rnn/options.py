@@ -6,18 +6,15 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-Gpu = Annotated[
-    int | None, Option(help="The GPU's number, or -1 for the CPU. By default CUDA, else MPS, else the CPU.")
-]
+from onward.recipes.flags import Fraction, Gpu, Training, Which
+
 GpuBackend = Annotated[Literal["cuda", "opencl"], Option(hidden=True)]
 Encoding = Annotated[
     str | None, Option(help="Needed only if it is not UTF-8, -16 or -32. 'bytes' learns from raw bytes.")
 ]
-Fraction = Annotated[float, Option(min=0, max=1, help="The share held out, from the end of the text.")]
 Texts = Annotated[list[Path] | None, Argument(help="Text files, or folders of them.", show_default=False)]
 RunPath = Annotated[Path | None, Argument(help="A run's folder, one checkpoint, or a .t7 file.", show_default=False)]
 Checkpoint = Annotated[Path | None, Option(help="The same as RUN.")]
-Which = Annotated[str | None, Option(help="'best', 'latest' or a step. By default the best on validation.")]
 
 DEFAULT_H5, DEFAULT_JSON = Path("data/tiny-shakespeare.h5"), Path("data/tiny-shakespeare.json")
 DEFAULT_RUN = Path("cv/checkpoint")
@@ -39,13 +36,12 @@ class Preprocess:
     quiet: bool = False
 
 
-@dataclass(frozen=True)
-class Train:
+@dataclass(frozen=True, kw_only=True)
+class Train(Training):
     """Train on text. The same command resumes."""
 
     text: Texts = None
     dir: Annotated[Path | None, Option(help="The run's folder. By default --checkpoint-name.")] = None
-    max_steps: Annotated[int | None, Option(min=1, help="Stop here. A larger number later trains on.")] = None
     encoding: Encoding = None
     val_frac: Fraction = 0.1
     test_frac: Fraction = 0.1
@@ -74,14 +70,8 @@ class Train:
     )
     checkpoint_name: Path = DEFAULT_RUN
     val_batches: Annotated[int, Option(min=0, help="The most batches in a validation, or 0 for all.")] = 500
-    keep: Annotated[int, Option(min=1, help="How many checkpoints to keep, besides the best.")] = 4
-    keep_every: Annotated[int | None, Option(min=1, help="Keep one for good every so many iterations.")] = None
-    spare: Annotated[Path | None, Option(help="A folder on another disk, for when the first is full.")] = None
-    seed: Annotated[int, Option(min=0, max=2**62)] = 0
-    tensorboard: Annotated[bool, Option(help="Write event files into the run's folder.")] = False
     speed_benchmark: Annotated[bool, Option(help="Log each iteration's seconds.")] = False
     memory_benchmark: Annotated[bool, Option(help="Log each iteration's memory use.")] = False
-    gpu: Gpu = None
     gpu_backend: GpuBackend = "cuda"
 
     @property

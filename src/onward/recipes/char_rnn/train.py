@@ -33,9 +33,7 @@ def train(options: Train) -> None:
 
 def _train(options: Train, device: torch.device, team: Team) -> None:
     directory = run_directory(options.directory)
-    earlier = earlier_attempt(directory)
-    if earlier is not None and earlier.config.get("recipe") != trained.RECIPE:
-        raise onward.UsageError(f"{directory} holds a run of another program. Choose another --dir.")
+    earlier = earlier_attempt(directory, trained.RECIPE)
     parent = earlier or (trained.load(options.init_from, None) if options.init_from else None)
     corpus = _corpus(options, parent, resuming=earlier is not None)
     batches = corpus.windows("train", options.batch_size, options.seq_length, rank=team.rank, ranks=team.size)
@@ -55,8 +53,7 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
     if parent and (earlier or not options.reset_iterations):
         first = parent.config["first_iteration"] + (0 if earlier else parent.step)
     schedule = Schedule(options.learning_rate, options.lr_decay_factor, options.lr_decay_every, len(batches), first)
-    steps = max(0, options.max_epochs * len(batches) - first)
-    steps = min(steps, options.max_steps or steps)
+    steps = options.steps_of(max(0, options.max_epochs * len(batches) - first))
     state = onward.State(hidden=None, period=0, updates=0, val_loss=None)
     note(
         f"Training {units.count(sum(p.numel() for p in trainable), 'parameter')} on {device.type}: "
@@ -75,10 +72,7 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
 
     tracked = {"model": model, "optimizer": optimizer, "state": state, "vocabulary": corpus.vocabulary}
     config = _config(options, corpus, shape, first)
-    with onward.Run(
-        directory, tracked, best="min:val_loss", config=config, seed=options.seed,
-        keep=options.keep, keep_every=options.keep_every, spare=options.spare, tensorboard=options.tensorboard,
-    ) as run:  # fmt: skip
+    with onward.Run(directory, tracked, best="min:val_loss", config=config, **options.for_run()) as run:
         for batch in run.steps(batches, steps):
             iteration, started = first + run.position.step + 1, time.perf_counter()
             if iteration % len(batches) == 0 or _streams_in(state.hidden) != len(batches.starts):

@@ -6,7 +6,6 @@ import itertools
 import os
 import re
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +18,11 @@ from onward.formats import text
 from onward.recipes.char_rnn import data, legacy
 from onward.recipes.char_rnn.model import CharRNN, Shape
 from onward.recipes.char_rnn.options import DEFAULT_RUN, Evaluate, Sample
-from onward.recipes.common import load_model_state, note, pick_device
+from onward.recipes.common import load_model_state, note, pick_device, reporting
 from onward.recipes.text import sampling
 from onward.recipes.text.tokens import Span, Tokens, Vocabulary, Windows
 
 RECIPE = "char-rnn"
-_QUIET_FOR = 15.0
 
 
 def load(path: Path, which: str | None) -> Any:
@@ -48,15 +46,12 @@ def _restore(options: Sample | Evaluate) -> tuple[Any, CharRNN, Vocabulary]:
 def mean_loss(model: CharRNN, windows: Windows, most: int = 0) -> float:
     """From a zero state, which is carried through the batches."""
     device, was_training = model.output.weight.device, model.training
-    count, total, hidden, spoke = min(len(windows), most or len(windows)), 0.0, None, time.monotonic()
+    count, total, hidden = min(len(windows), most or len(windows)), 0.0, None
     model.eval()
-    for number in range(count):
+    for number in reporting(range(count), "Evaluating"):
         inputs, targets = (ids.to(device) for ids in windows[number])
         scores, hidden = model(inputs, hidden)
         total += F.cross_entropy(scores.flatten(0, 1), targets.flatten()).item()
-        if time.monotonic() - spoke > _QUIET_FOR:
-            spoke = time.monotonic()
-            note(f"Evaluating: batch {number + 1:,} of {count:,}")
     model.train(was_training)
     return total / count
 

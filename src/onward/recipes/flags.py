@@ -1,0 +1,45 @@
+"""The flags that recipes have in common. Importing this needs no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Gpu = Annotated[
+    int | None, Option(help="The GPU's number, or -1 for the CPU. By default CUDA, else MPS, else the CPU.")
+]
+Which = Annotated[str | None, Option(help="'best', 'latest' or a step. By default the best on validation.")]
+RunFolder = Annotated[Path, Argument(help="A run's folder, or one checkpoint.", show_default=False)]
+Fraction = Annotated[float, Option(min=0, max=1, help="The share held out, from the end of the text.")]
+Count = Annotated[int | None, Option(min=1)]
+Amount = Annotated[float | None, Option(min=0)]
+Json = Annotated[bool, Option("--json", help="Write JSON.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    dir: Annotated[Path | None, Option(help="The run's folder.")] = None
+    max_steps: Annotated[int | None, Option(min=1, help="Stop here. A larger number later trains on.")] = None
+    keep: Annotated[int, Option(min=1, help="How many checkpoints to keep, besides the best.")] = 4
+    keep_every: Annotated[int | None, Option(min=1, help="Keep one for good every so many steps.")] = None
+    spare: Annotated[Path | None, Option(help="A folder on another disk, for when the first is full.")] = None
+    seed: Annotated[int, Option(min=0, max=2**62)] = 0
+    tensorboard: Annotated[bool, Option(help="Write event files into the run's folder.")] = False
+    gpu: Gpu = None
+
+    def for_run(self) -> dict[str, Any]:
+        """As arguments of `onward.Run`."""
+        return {name: getattr(self, name) for name in ("keep", "keep_every", "spare", "seed", "tensorboard")}
+
+    def processes(self) -> int:
+        """How many the recipe's own flags ask for."""
+        return 1
+
+    def steps_of(self, whole: int) -> int:
+        return min(whole, self.max_steps or whole)
+
+    def overriding(self, preset: Mapping[str, Any]) -> dict[str, Any]:
+        """The preset's values, but for the flags that were given."""
+        return {name: value if (own := getattr(self, name, None)) is None else own for name, value in preset.items()}
