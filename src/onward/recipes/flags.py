@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -15,6 +15,9 @@ RunFolder = Annotated[Path, Argument(help="A run's folder, or one checkpoint.", 
 Fraction = Annotated[float, Option(min=0, max=1, help="The share held out, from the end of the text.")]
 Count = Annotated[int | None, Option(min=1)]
 Amount = Annotated[float | None, Option(min=0)]
+Precision = Annotated[
+    Literal["auto", "single", "bfloat16"], Option(help="Of products in training. auto: bfloat16 where it is faster.")
+]
 Json = Annotated[bool, Option("--json", help="Write JSON.")]
 
 

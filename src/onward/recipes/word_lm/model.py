@@ -16,10 +16,12 @@ Hidden = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 class WordLM(nn.Module):
-    def __init__(self, vocabulary_size: int, settings: Settings, *, sparse: bool = False) -> None:
-        """With `sparse`, a gradient holds only the rows of the words that were used."""
+    def __init__(
+        self, vocabulary_size: int, settings: Settings, *, sparse: bool = False, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """With `sparse`, a gradient holds only the rows of the words that were used. `dtype` is the loss's."""
         super().__init__()
-        width, self.settings, self._sparse = settings.rnn_size, settings, sparse
+        width, self.settings, self._sparse, self._dtype = settings.rnn_size, settings, sparse, dtype
         self.embedding = nn.Embedding(vocabulary_size, width, sparse=sparse)
         # Single layers, since the dropout inside cuDNN's stacked ones has a state that cannot be saved.
         self.rnns = nn.ModuleList(nn.LSTM(width, width) for _ in range(settings.layers))
@@ -68,7 +70,7 @@ class WordLM(nn.Module):
             words, offsets = softmax.candidates(targets, len(bias), self.settings.sampled_softmax)
             weight, bias = F.embedding(words, weight, sparse=self._sparse), bias[words] + offsets
             targets = torch.searchsorted(words, targets)
-        return softmax.total_loss(states.flatten(0, 1), weight, bias, targets, scale), hidden
+        return softmax.total_loss(states.flatten(0, 1), weight, bias, targets, scale, self._dtype), hidden
 
     def losses(self, states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return softmax.losses(states, self.output.weight, self.output.bias, targets)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from onward.recipes.flags import Amount, Count, Fraction, Gpu, Json, RunFolder, Training, Which
+from onward.recipes.flags import Amount, Count, Fraction, Gpu, Json, Precision, RunFolder, Training, Which
 
 Encoding = Annotated[str | None, Option(help="Needed only if it is not UTF-8, -16 or -32.")]
 
@@ -99,6 +99,7 @@ class Train(Training):
         int | None, Option(min=0, help="Train against about this many words, or 0 for all. Evaluation uses all.")
     ] = None
     val_words: Annotated[int, Option(min=0, help="The most words in a validation, or 0 for all.")] = 250_000
+    precision: Precision = "auto"
     seed: Annotated[int, Option(min=0, max=2**62)] = 1
 
     @property

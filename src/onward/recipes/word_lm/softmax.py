@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from onward.recipes.arithmetic import linear
+
 SCORES_AT_ONCE = 1 << 25
 
 
-def _log_probabilities(
-    states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
-) -> Iterator[tuple[slice, torch.Tensor]]:
-    """Some rows at a time, all in one buffer."""
+def _scores(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
     most = max(1, SCORES_AT_ONCE // len(weight))
-    buffer = states.new_empty(min(most, len(states)), len(weight))
     for start in range(0, len(states), most):
-        rows = slice(start, start + most)
-        scores = torch.addmm(bias, states[rows], weight.t(), out=buffer[: len(states[rows])])
-        yield rows, torch.log_softmax(scores, 1, out=scores) if scores.is_cpu else scores.log_softmax(1)
+        yield slice(start, start + most), linear(states[start : start + most], weight, bias)
 
 
 @torch.no_grad()
 def losses(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """Each target's negative log-probability."""
-    parts = _log_probabilities(states, weight, bias)
-    return torch.cat([F.nll_loss(scores, targets[rows], reduction="none") for rows, scores in parts])
+    parts = _scores(states, weight, bias)
+    return torch.cat([F.cross_entropy(scores, targets[rows], reduction="none") for rows, scores in parts])
 
 
 class _TotalLoss(torch.autograd.Function):
@@ -36,18 +32,26 @@ class _TotalLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, targets: torch.Tensor, scale: float
+        ctx: Any,
+        states: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor,
+        targets: torch.Tensor,
+        scale: float,
+        dtype: torch.dtype,
     ) -> torch.Tensor:
-        total = states.new_zeros(())
-        by_states, by_weight, by_bias = torch.empty_like(states), torch.empty_like(weight), torch.zeros_like(bias)
-        for rows, scores in _log_probabilities(states, weight, bias):
-            total += F.nll_loss(scores, targets[rows], reduction="sum")
-            errors = scores.exp_()
-            errors[torch.arange(len(errors), device=errors.device), targets[rows]] -= 1
-            by_states[rows].addmm_(errors, weight, beta=0, alpha=scale)
-            by_weight.addmm_(errors.t(), states[rows], beta=int(rows.start > 0), alpha=scale)
+        total, by_states, by_bias = states.new_zeros(()), torch.empty_like(states), torch.zeros_like(bias)
+        by_weight, scaled, weight = None, (states * scale).to(dtype), weight.to(dtype)
+        for rows, scores in _scores(states.to(dtype), weight, bias.to(dtype)):
+            errors = torch.softmax(scores, 1, out=scores) if scores.is_cpu else scores.softmax(1)
+            right = torch.arange(len(errors), device=errors.device), targets[rows]
+            total -= errors[right].float().clamp(min=torch.finfo(dtype).tiny).log().sum()
+            errors[right] -= 1
+            by_states[rows] = linear(errors, weight.t())
+            part = linear(errors.t(), scaled[rows].t()).to(states.dtype)
+            by_weight = part if by_weight is None else by_weight.add_(part)
             by_bias.add_(errors.sum(0), alpha=scale)
-        ctx.gradients = by_states, by_weight, by_bias
+        ctx.gradients = by_states.mul_(scale), by_weight, by_bias
         return total * scale
 
     @staticmethod
@@ -55,15 +59,11 @@ class _TotalLoss(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None  # with no other owner, autograd need not copy them
         if not outer.is_cpu or outer != 1:
             gradients = [gradient.mul_(outer) for gradient in gradients]
-        return *gradients, None, None
+        return *gradients, None, None, None
 
 
-def total_loss(
-    states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, targets: torch.Tensor, scale: float
-) -> torch.Tensor:
-    """`scale` times the sum of `losses`."""
-    loss: torch.Tensor = _TotalLoss.apply(states, weight, bias, targets, scale)  # type: ignore[no-untyped-call]
-    return loss
+total_loss: Callable[..., torch.Tensor] = _TotalLoss.apply
+"""Of (states, weight, bias, targets, scale, the type to multiply in): `scale` times the sum of `losses`."""
 
 
 def candidates(targets: torch.Tensor, vocabulary_size: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -12,6 +12,7 @@ import torch
 
 import onward
 from onward import units
+from onward.recipes.arithmetic import working_type
 from onward.recipes.common import Team, earlier_attempt, joined, note, pick_device, run_directory
 from onward.recipes.text.tokens import Vocabulary
 from onward.recipes.word_lm import data
@@ -29,10 +30,12 @@ def train(options: Train) -> None:
         _train(options, device, team)
 
 
-def build(words: int, settings: Settings, device: torch.device, ranks: int = 1) -> tuple[WordLM, torch.optim.Optimizer]:
+def build(
+    words: int, settings: Settings, device: torch.device, precision: str, ranks: int = 1
+) -> tuple[WordLM, torch.optim.Optimizer]:
     plain = settings.optimizer == "sgd"
     sparse = plain and device.type == "cpu" and ranks == 1 and not settings.tied and not settings.weight_decay
-    model = WordLM(words, settings, sparse=sparse).to(device)
+    model = WordLM(words, settings, sparse=sparse, dtype=working_type(precision, device)).to(device)
     if plain:
         return model, torch.optim.SGD(model.parameters(), settings.lr, weight_decay=settings.weight_decay)
     fused = device.type != "mps"
@@ -49,7 +52,7 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
     steps, line_every = options.steps_of(whole), min(-(-len(batches) // 10), _MOST_STEPS_BETWEEN_LINES)
 
     onward.seed(options.seed + team.rank)  # DDP copies the first rank's weights; dropout should differ
-    model, optimizer = build(len(corpus.vocabulary), settings, device, team.size)
+    model, optimizer = build(len(corpus.vocabulary), settings, device, options.precision, team.size)
     network = team.wrap(model)
     average = copy.deepcopy(model).requires_grad_(False) if settings.average_from else None
     state = onward.State(hidden=None, epoch=0, loss=0.0, windows=0, averaged=0, val_perplexity=None)
@@ -70,6 +73,7 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
         "recipe": RECIPE,
         "data": str(options.data.absolute()),
         "encoding": options.encoding,
+        "precision": options.precision,
         **{name: getattr(options, name) for name in _CORPUS_FLAGS},
         "splits": {name: split.describe() for name, split in corpus.splits.items()},
         **asdict(settings),
