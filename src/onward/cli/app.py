@@ -7,6 +7,7 @@ import typer
 import onward
 from onward.cli import explaining, folders, recipes, supervising
 from onward.recipes.char_rnn import options as char_rnn
+from onward.recipes.resnet import options as resnet
 from onward.recipes.word_lm import options as word_lm
 
 
@@ -67,3 +68,10 @@ recipes.add(_word_lm, "train", word_lm.Train, "word_lm.train:train")
 recipes.add(_word_lm, "eval", word_lm.Evaluate, "word_lm.trained:evaluate")
 recipes.add(_word_lm, "sample", word_lm.Sample, "word_lm.trained:sample")
 recipes.add(_word_lm, "score", word_lm.Score, "word_lm.trained:score")
+
+_resnet = _group("Residual image classifiers, in place of fb.resnet.torch.")
+app.add_typer(_resnet, name="resnet")
+recipes.add(_resnet, "train", resnet.Train, "resnet.train:train")
+recipes.add(_resnet, "eval", resnet.Evaluate, "resnet.trained:evaluate")
+recipes.add(_resnet, "classify", resnet.Classify, "resnet.trained:classify")
+recipes.add(_resnet, "features", resnet.Features, "resnet.trained:features")

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,10 @@ from onward.errors import UsageError
 from onward.recipes.flags import Training
 from onward.record.pulse import CHANNEL
 
+_NEEDS = {
+    "resnet": ("PIL", "pooch", "huggingface_hub"),
+    "asr": ("soundfile", "soxr", "kaldi_native_fbank", "kaldialign", "kaldi_decoder", "kaldifst", "kaldilm"),
+}
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
 
 
@@ -59,6 +64,13 @@ def _supervision(
     """The flags that every `train` has."""
 
 
+def _check_installed(recipe: str) -> None:
+    if missing := [module for module in _NEEDS.get(recipe, ()) if find_spec(module) is None]:
+        raise UsageError(
+            f'`onward {recipe}` needs {", ".join(missing)}. In Onward\'s folder, run: pip install ".[{recipe}]"'
+        )
+
+
 def add(group: typer.Typer, name: str, flags: type, entry: str) -> None:
     """`entry` names, as "module:function" under `onward.recipes`, what is called with an instance of `flags`."""
     extra = inspect.signature(_supervision).parameters if name == "train" else {}
@@ -68,6 +80,7 @@ def add(group: typer.Typer, name: str, flags: type, entry: str) -> None:
             if isinstance(value, float) and not math.isfinite(value):
                 raise UsageError(f"--{flag.replace('_', '-')} is {value}. Give a finite number.")
         supervision = {flag: values.pop(flag) for flag in extra}
+        _check_installed(entry.partition(".")[0])
         options = flags(**values)
         if supervision.get("nproc") == 1:
             supervision["nproc"] = options.processes()

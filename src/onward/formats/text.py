@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import io
+import json
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from onward import units
 from onward.errors import UsageError
@@ -187,6 +189,15 @@ def read_text(path: Path, largest: int) -> str:
     if os.path.isfile(path) and path.stat().st_size > largest:
         raise UsageError(f"{path} is larger than {largest:,} bytes, the most that such a file may be.")
     return "".join(read_pieces(path))
+
+
+def read_json(path: Path, largest: int) -> Any:
+    try:
+        return json.loads(read_text(path, largest))
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}, line {error.lineno}, is not JSON: {error.msg}. Mend it.") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply to be read. Give another file.") from None
 
 
 def _undecodable(path: Path, encoding: str, line: int, error: UnicodeDecodeError) -> str:

@@ -6,7 +6,6 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from onward.errors import UsageError
 from onward.formats import text
+from onward.formats.writing import replacing
 
 SPLITS = ("train", "val", "test")
 _LARGEST_VOCABULARY_FILE = 1 << 27
@@ -79,25 +79,6 @@ def read_ids(path: Path, split: str, vocabulary_size: int) -> Iterator[NDArray[n
         raise UsageError(f"{path} cannot be read as HDF5 ({error}). Run preprocess again.") from None
 
 
-@contextmanager
-def _replacing(*paths: Path) -> Iterator[list[Path]]:
-    """The old files stay as they are until all the new ones are whole."""
-    drafts = [path.with_name(f".{path.name}.partial") for path in paths]
-    try:
-        for path in paths:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        yield drafts
-        for draft, path in zip(drafts, paths, strict=True):
-            draft.replace(path)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else error
-        raise UsageError(f"{' and '.join(map(str, paths))} cannot be written: {reason}. Nothing was changed.") from None
-    finally:
-        for draft in drafts:
-            with suppress(OSError):
-                draft.unlink()
-
-
 def write(
     h5: Path,
     vocabulary: Path,
@@ -108,7 +89,7 @@ def write(
     """`splits` gives each one's length, and its ids from 0 in blocks."""
     h5py, dtype = _h5py(), np.uint8 if len(tokens) <= 255 else np.uint32
     names = [f"[{ord(token)}]" if as_bytes and ord(token) > 127 else token for token in tokens]
-    with _replacing(h5, vocabulary) as (h5_draft, vocabulary_draft):
+    with replacing(h5, vocabulary) as (h5_draft, vocabulary_draft):
         # Through a Python file, so that a full disk is an OSError and not a crash inside the library.
         with open(h5_draft, "w+b") as raw, h5py.File(raw, "w") as file:
             for name, (length, blocks) in splits.items():

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import io
+import json
 import os
 import sys
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,6 @@ from torch import nn
 import onward
 from onward import units
 
-T = TypeVar("T")
 _QUIET_FOR = 15.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -35,7 +35,7 @@ def note(message: str) -> None:
                 print(units.printable(message), file=sys.stderr)
 
 
-def reporting(items: Collection[T], doing: str) -> Iterator[T]:
+def reporting(items: Any, doing: str) -> Iterator[Any]:
     """Says how far it has come, if that takes long."""
     spoke = time.monotonic()
     for number, item in enumerate(items):
@@ -91,6 +91,11 @@ class Team:
         dist.all_reduce(total)
         return total.item()
 
+    def share_buffers(self, model: nn.Module) -> None:
+        """So that all ranks validate the model that is saved."""
+        for buffer in model.buffers() if self.size > 1 else ():
+            dist.broadcast(buffer, 0)
+
     def mean(self, value: float, device: torch.device) -> float:
         return self.total(value, device) / self.size
 
@@ -106,8 +111,39 @@ def joined(device: torch.device) -> Iterator[Team]:
     dist.destroy_process_group()
 
 
+class Record:
+    """Plain data about a model, tracked so that it is stored with the weights."""
+
+    def __init__(self, value: Any) -> None:
+        self._text = json.dumps(value)
+
+    def state_dict(self) -> dict[str, str]:
+        return {"json": self._text}
+
+    def load_state_dict(self, state: dict[str, str]) -> None:
+        """The model was built before the run began, and this describes it."""
+
+    @staticmethod
+    def read(state: dict[str, str]) -> Any:
+        return json.loads(state["json"])
+
+
 def run_directory(given: Path) -> Path:
     return Path(os.environ.get("ONWARD_DIR") or given)
+
+
+def steps_in(epochs: int, each: int, position: onward.Position) -> int:
+    """The step at which so many epochs end, even if earlier ones had another batch size."""
+    return max(0, position.step - position.batch + (epochs - position.epoch) * each)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onward")
+
+
+def introduce(model: nn.Module) -> str:
+    parameters = units.count(sum(parameter.numel() for parameter in model.parameters()), "parameter")
+    return f"Training {parameters} on {next(model.parameters()).device.type}"
 
 
 def earlier_attempt(directory: Path, recipe: str) -> Any:

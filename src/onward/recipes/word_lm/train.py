@@ -13,7 +13,7 @@ import torch
 import onward
 from onward import units
 from onward.recipes.arithmetic import working_type
-from onward.recipes.common import Team, earlier_attempt, joined, note, pick_device, run_directory
+from onward.recipes.common import Team, earlier_attempt, introduce, joined, note, pick_device, run_directory, steps_in
 from onward.recipes.text.tokens import Vocabulary
 from onward.recipes.word_lm import data
 from onward.recipes.word_lm.model import WordLM
@@ -48,8 +48,7 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
     batches = corpus.splits["train"].windows(settings.batch_size, settings.seq_length, rank=team.rank, ranks=team.size)
     held_out = {name: split.span for name, split in corpus.splits.items() if name != "train" and split.span.length > 1}
     streams = round(team.total(len(batches.starts), device))
-    whole = settings.max_max_epoch * len(batches)
-    steps, line_every = options.steps_of(whole), min(-(-len(batches) // 10), _MOST_STEPS_BETWEEN_LINES)
+    line_every = min(-(-len(batches) // 10), _MOST_STEPS_BETWEEN_LINES)
 
     onward.seed(options.seed + team.rank)  # DDP copies the first rank's weights; dropout should differ
     model, optimizer = build(len(corpus.vocabulary), settings, device, options.precision, team.size)
@@ -79,7 +78,8 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
         **asdict(settings),
     }
     with onward.Run(directory, tracked, best="min:val_perplexity", config=config, **options.for_run()) as run:
-        since, timed = time.perf_counter(), 0
+        whole = steps_in(settings.max_max_epoch, len(batches), run.position)
+        steps, since, timed = options.steps_of(whole), time.perf_counter(), 0
         for batch in run.steps(batches, steps):
             epoch, done = run.position.epoch + 1, run.position.step + 1
             progress = epoch - 1 + (run.position.batch + 1) / len(batches)
@@ -152,11 +152,7 @@ def _corpus(options: Train) -> data.Corpus:
 
 
 def _introduce(corpus: data.Corpus, model: WordLM, batches: int) -> None:
-    parameters = units.count(sum(parameter.numel() for parameter in model.parameters()), "parameter")
-    note(
-        f"Training {parameters} on {model.output.bias.device.type}: a vocabulary of {len(corpus.vocabulary):,} words, "
-        f"{batches:,} steps an epoch."
-    )
+    note(f"{introduce(model)}: a vocabulary of {len(corpus.vocabulary):,} words, {batches:,} steps an epoch.")
     for name, split in corpus.splits.items():
         note(f"  {name}: {units.count(split.span.length, 'token')}, {split.unknown_rate()} (read as {data.UNKNOWN})")
     taught = any((block == 1).any() for block in corpus.splits["train"].span.blocks())

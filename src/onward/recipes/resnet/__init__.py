@@ -1,0 +1,1 @@
+"""Residual image classifiers, in place of fb.resnet.torch."""
