@@ -6,6 +6,7 @@ import typer
 
 import onward
 from onward.cli import explaining, folders, recipes, supervising
+from onward.recipes.asr import options as asr
 from onward.recipes.char_rnn import options as char_rnn
 from onward.recipes.resnet import options as resnet
 from onward.recipes.word_lm import options as word_lm
@@ -75,3 +76,10 @@ recipes.add(_resnet, "train", resnet.Train, "resnet.train:train")
 recipes.add(_resnet, "eval", resnet.Evaluate, "resnet.trained:evaluate")
 recipes.add(_resnet, "classify", resnet.Classify, "resnet.trained:classify")
 recipes.add(_resnet, "features", resnet.Features, "resnet.trained:features")
+
+_asr = _group("A speech recogniser, in place of icefall's tdnn_lstm_ctc.")
+app.add_typer(_asr, name="asr")
+recipes.add(_asr, "prepare", asr.Prepare, "asr.preparation:prepare")
+recipes.add(_asr, "train", asr.Train, "asr.train:train")
+recipes.add(_asr, "decode", asr.Decode, "asr.decoding:decode")
+recipes.add(_asr, "transcribe", asr.Transcribe, "asr.decoding:transcribe")

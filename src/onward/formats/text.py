@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import gzip
 import io
 import json
 import os
@@ -10,6 +11,7 @@ import re
 import shutil
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -73,7 +75,7 @@ def readable_files(paths: Sequence[Path], encoding: str | None, say: Callable[[s
             files.append(path)
             continue
         before = len(files)
-        for file in sorted(_walk(path)):
+        for file in sorted(walk(path)):
             try:
                 encoding_of(file, encoding)
                 files.append(file)
@@ -103,7 +105,7 @@ def file_or_input(path: Path) -> Iterator[Path]:
         yield copy
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def walk(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         if "journal.jsonl" in names or "trainer.lock" in names or "supervisor.lock" in names:  # a run's own folder
             folders.clear()
@@ -185,6 +187,34 @@ def read_lines(path: Path, given: str | None = None) -> Iterator[str]:
         yield rest
 
 
+def numbered_lines(path: Path, given: str | None = None) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, after its place for messages. A .gz file is unpacked."""
+    lines = _unpacked_lines(path, given) if path.suffix.lower() == ".gz" else read_lines(path, given)
+    return ((f"{path}, line {number:,}", line) for number, line in enumerate(lines, 1) if line.strip())
+
+
+def _unpacked_lines(path: Path, given: str | None) -> Iterator[str]:
+    check_encoding(given)
+    try:
+        with gzip.open(path, "rt", encoding=given or "utf-8-sig") as file:
+            while line := file.readline(LONGEST_LINE):
+                if len(line) == LONGEST_LINE:
+                    raise UsageError(f"{path} has a line of over {LONGEST_LINE:,} characters. Break it up.")
+                yield line.removesuffix("\n")
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise UsageError(f"{path} cannot be unpacked as text: {error}. Fetch it again, or unpack it.") from None
+
+
+def parse_json(document: str, place: str) -> Any:
+    try:
+        return json.loads(document)
+    except json.JSONDecodeError as error:
+        where = f"{place}, line {error.lineno:,}" if "\n" in document else place
+        raise UsageError(f"{where} is not JSON: {error.msg}. Mend it.") from None
+    except (RecursionError, ValueError):
+        raise UsageError(f"{place} is nested too deeply, or has too long a number. Mend it.") from None
+
+
 def read_text(path: Path, largest: int) -> str:
     if os.path.isfile(path) and path.stat().st_size > largest:
         raise UsageError(f"{path} is larger than {largest:,} bytes, the most that such a file may be.")
@@ -192,12 +222,7 @@ def read_text(path: Path, largest: int) -> str:
 
 
 def read_json(path: Path, largest: int) -> Any:
-    try:
-        return json.loads(read_text(path, largest))
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path}, line {error.lineno}, is not JSON: {error.msg}. Mend it.") from None
-    except RecursionError:
-        raise UsageError(f"{path} is nested too deeply to be read. Give another file.") from None
+    return parse_json(read_text(path, largest), str(path))
 
 
 def _undecodable(path: Path, encoding: str, line: int, error: UnicodeDecodeError) -> str:

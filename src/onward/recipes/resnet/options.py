@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from onward.recipes.flags import Gpu, Json, Training, Which
+from onward.recipes.flags import Cache, Gpu, Json, Training, Unused, Which
 
 Model = Annotated[str, Argument(help="A run's folder, a .t7 or .safetensors file, or a model hub's name.")]
 Pictures = Annotated[list[Path], Argument(help="Images, or folders of them.")]
@@ -16,8 +16,6 @@ ClassNames = Annotated[
 ]
 Threads = Annotated[int, Option(min=0, max=256, help="Loader processes.")]
 TenCrop = Annotated[bool, Option(help="Add up the scores of the centre, the corners and their mirror images.")]
-Unused = Annotated[bool, Option(help="Accepted, and has no effect.")]
-Cache = Annotated[Path | None, Option(help="For downloads and indexes. By default ~/.cache/onward.")]
 
 
 @dataclass(frozen=True, kw_only=True)

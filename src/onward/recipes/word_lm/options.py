@@ -7,9 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from onward.recipes.flags import Amount, Count, Fraction, Gpu, Json, Precision, RunFolder, Training, Which
-
-Encoding = Annotated[str | None, Option(help="Needed only if it is not UTF-8, -16 or -32.")]
+from onward.recipes.flags import Amount, Count, Encoding, Fraction, Gpu, Json, Precision, RunFolder, Training, Which
 
 
 def _rate(description: str) -> Any:

@@ -1,0 +1,1 @@
+"""Speech corpora, lexicons and language models."""

@@ -1,0 +1,1 @@
+"""A TDNN-LSTM-CTC speech recogniser, in place of icefall's."""

@@ -1,0 +1,108 @@
+"""Finding a corpus's parts, and telling which are for training, development and testing."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import xxhash
+
+import onward
+from onward.formats import text
+from onward.formats.speech import kaldi, manifests
+from onward.formats.speech.utterance import Utterance
+
+_ROLES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("dev", "valid", "validation", "val"), "dev"),
+    **dict.fromkeys(("test", "eval"), "test"),
+    **dict.fromkeys(("musan", "recordings"), "other"),
+}
+_MOST_HELD_OUT = 3000
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    read: Callable[[], list[Utterance]]
+
+    @property
+    def role(self) -> str | None:
+        roles = [_ROLES[word] for word in re.findall("[a-z]+", self.name.lower()) if word in _ROLES]
+        return "other" if "other" in roles else next(iter(roles), None)
+
+
+def parts_of(path: Path, encoding: str | None) -> list[Part]:
+    if path.name in ("wav.scp", "text") and path.is_file():
+        path = path.parent
+    if path.is_file():
+        return [Part(path.name.split(".")[0], partial(manifests.read, path, encoding))]
+    if not path.is_dir():
+        raise onward.UsageError(f"{path} does not exist. Give a corpus's folder or its manifest.")
+    if (path / "wav.scp").exists():
+        return [Part(path.absolute().name, partial(kaldi.read_folder, path, encoding))]
+    entries = sorted(entry for entry in path.iterdir() if not text.is_litter(entry.name))
+    parts = [Part(one.name, partial(kaldi.read_folder, one, encoding)) for one in entries if (one / "wav.scp").exists()]
+    if parts := parts or _librispeech(path, encoding):
+        return parts
+    listed = [one for one in entries if manifests.suffix_of(one) in manifests.TABLES + manifests.JSON]
+    listed = [one for one in listed if "cuts" in one.name and "musan" not in one.name] or listed
+    parts = [part for one in listed for part in parts_of(one, encoding) if part.role != "other"]
+    if not parts:
+        raise onward.UsageError(
+            f"{path} is no corpus that can be read: it has no wav.scp, *.trans.txt, lhotse manifest, CSV, TSV or "
+            f"JSONL. "
+            "Write a CSV with the columns path and text."
+        )
+    return parts
+
+
+def _librispeech(path: Path, encoding: str | None) -> list[Part]:
+    """Transcripts lie at PART/SPEAKER/CHAPTER/."""
+    by_part = defaultdict(list)
+    for depth in range(5):
+        for file in sorted(path.absolute().glob("*/" * depth + "*.trans.txt")):
+            if not text.is_litter(file.name):
+                by_part[(file.parents[2] if depth > 2 else path.absolute()).name].append(file)
+        if by_part:
+            break
+    return [Part(name, partial(kaldi.read_librispeech, files, encoding)) for name, files in by_part.items()]
+
+
+def joined(parts: Iterable[Part]) -> list[Utterance]:
+    """What is listed twice counts once. Different utterances with one id are told apart."""
+    by_id: dict[str, Utterance] = {}
+    seen: set[Utterance] = set()
+    for part in parts:
+        for one in part.read():
+            if one not in seen:
+                seen.add(one)
+                name = f"{one.id}#{len(by_id)}" if one.id in by_id else one.id
+                by_id[name] = one if name == one.id else replace(one, id=name)
+    return [by_id[name] for name in sorted(by_id)]
+
+
+def with_role(parts: list[Part], role: str) -> list[Part]:
+    """A corpus's only part is for whatever is asked."""
+    return [part for part in parts if part.role == role] or parts
+
+
+def split(
+    path: Path, dev: Path | None, share: float, encoding: str | None, *, full_libri: bool = True
+) -> tuple[list[Utterance], list[Utterance]]:
+    """The utterances to train on, and the development set."""
+    parts = parts_of(path, encoding)
+    training = [part for part in parts if part.role == "train"] or [part for part in parts if not part.role] or parts
+    held_out = [part for part in parts if part.role == "dev" and part not in training]
+    if not full_libri:
+        training = [part for part in training if "train-clean-100" in part.name] or training
+    utterances = joined(training)
+    if dev or held_out:
+        return utterances, joined(with_role(parts_of(dev, encoding), "dev") if dev else held_out)
+    count = min(len(utterances) - 1, _MOST_HELD_OUT, max(round(share * len(utterances)), share > 0))
+    drawn = set(sorted(utterances, key=lambda one: xxhash.xxh3_64_intdigest(ascii(one.id).encode()))[:count])
+    return [one for one in utterances if one not in drawn], [one for one in utterances if one in drawn]

@@ -1,0 +1,117 @@
+"""Transcripts as words, and words as the units that the network writes: characters, or phones from a lexicon."""
+
+from __future__ import annotations
+
+import itertools
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import onward
+from onward.formats.speech import kaldi
+
+BLANK, SPACE, SILENCE, SPOKEN_NOISE = "<eps>", " ", "SIL", "SPN"
+Lexicon = dict[str, list[list[str]]]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Every way to say a transcript. A node is a unit, and may follow those in its `before`. -1 is the start."""
+
+    labels: list[int]
+    before: list[list[int]]
+    ends: list[int]
+
+    def fewest_frames(self) -> int:
+        """Equal neighbours need a blank between them."""
+        needed: list[int] = []
+        for label, before in zip(self.labels, self.before, strict=True):
+            needed.append(1 + min(needed[one] + (self.labels[one] == label) if one >= 0 else 0 for one in before))
+        return min(needed[one] if one >= 0 else 0 for one in self.ends)
+
+
+def _without_punctuation(word: str) -> str:
+    """At its ends only. Apostrophes stay, and so do tags such as <UNK>."""
+    if word[0] + word[-1] in ("<>", "[]") or word.upper() == "!SIL":
+        return word
+    marks = "".join(mark for mark in set(word) if mark != "'" and unicodedata.category(mark)[0] == "P")
+    return word.strip(marks)
+
+
+@dataclass
+class Language:
+    case: str
+    """One of "upper", "lower" and "kept"."""
+    units: list[str] = field(default_factory=list)
+    lexicon: Lexicon = field(default_factory=dict)
+    """With characters, the training text's words, each with no pronunciations."""
+    phones: bool = False
+
+    @classmethod
+    def of(cls, texts: Sequence[str], lexicon: Path | None, encoding: str | None, *, keep: bool) -> Language:
+        shouting = 2 * sum(map(str.isupper, texts)) > len(texts)
+        language = cls("kept" if keep else "upper" if shouting else "lower", phones=lexicon is not None)
+        if lexicon:
+            language.lexicon = language.read_lexicon(lexicon, encoding)
+            used = {phone for ways in language.lexicon.values() for way in ways for phone in way}
+            language.units = [BLANK, *sorted(used | {SILENCE, SPOKEN_NOISE})]
+        else:
+            words = {word for raw in {raw for one in texts for raw in one.split()} for word in language.words(raw)}
+            language.lexicon = {word: [] for word in sorted(words)}
+            language.units = [BLANK, *sorted({SPACE, *"".join(words)})]
+        return language
+
+    def read_lexicon(self, path: Path, encoding: str | None) -> Lexicon:
+        lexicon: Lexicon = {}
+        for spelt, phones in kaldi.read_lexicon(path, encoding):
+            for word in self.words(spelt):
+                if phones not in (ways := lexicon.setdefault(word, [])):
+                    ways.append(phones)
+        if not lexicon:
+            raise onward.UsageError(f"{path} has no words. Write a word and its phones on each line.")
+        return lexicon
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {unit: number for number, unit in enumerate(self.units)}
+
+    def words(self, text: str) -> list[str]:
+        text = unicodedata.normalize("NFC", text)
+        if self.case == "kept":
+            return text.split()
+        words = (text.upper() if self.case == "upper" else text.lower()).replace("’", "'").split()
+        return [bare for word in words if (bare := word if word.isalnum() else _without_punctuation(word))]
+
+    def ways(self, word: str) -> list[list[str]]:
+        return self.lexicon.get(word, [[SPOKEN_NOISE]]) if self.phones else [list(word)]
+
+    def plainly(self, words: Sequence[str]) -> list[str]:
+        """One way to say them, with no silence."""
+        return [phone for word in words for phone in self.ways(word)[0]] if self.phones else list(SPACE.join(words))
+
+    def graph(self, words: Sequence[str]) -> Graph:
+        """With phones: any pronunciation of each word, and a silence or none at the start and after each."""
+        labels: list[int] = []
+        before: list[list[int]] = []
+
+        def chain(units: Iterable[str], after: list[int]) -> list[int]:
+            for unit in units:
+                labels.append(self.ids[unit])
+                before.append(after)
+                after = [len(labels) - 1]
+            return after
+
+        if not self.phones:
+            return Graph(labels, before, chain(self.plainly(words), [-1]))
+        ends = [-1, *chain([SILENCE], [-1])]
+        for word in words:
+            ends = [end for way in self.ways(word) for end in chain(way, ends)]
+            ends = ends + chain([SILENCE], ends)
+        return Graph(labels, before, ends)
+
+    def collapsed(self, best: Iterable[int]) -> list[str]:
+        """From the likeliest unit of each frame: words, or phones."""
+        units = [self.units[unit] for unit, _ in itertools.groupby(best) if unit]
+        return [unit for unit in units if unit != SILENCE] if self.phones else "".join(units).split()
