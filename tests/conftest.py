@@ -14,6 +14,13 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+_HUB_HOME = os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
 @pytest.fixture
@@ -40,3 +47,19 @@ def small_disk(tmp_path):
     yield mount
     for path in mounted:
         subprocess.run(["umount", "-l", path], check=True)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """Fetches a model, or skips."""
+    monkeypatch.setenv("HF_HOME", _HUB_HOME)
+
+    def fetch(name):
+        from huggingface_hub import hf_hub_download
+
+        try:
+            hf_hub_download(name, "model.safetensors", cache_dir=os.environ.get("HF_HUB_CACHE", f"{_HUB_HOME}/hub"))
+        except Exception as error:
+            pytest.skip(f"{name} cannot be fetched: {type(error).__name__}")
+
+    return fetch

@@ -9,7 +9,9 @@ import time
 from contextlib import suppress
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "onward.run", "pytest", "hypothesis.strategies", "filelock"])
+_context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "onward.run", "pytest", "hypothesis.strategies", "filelock", "onward.cli.app"]
+)
 
 
 def _main(function, args, kwargs, out, err, environment, directory):
@@ -75,6 +77,25 @@ def start_cli(*arguments):
 
 def cli(*arguments):
     return start_cli(*arguments).wait()
+
+
+class Recipe:
+    def __init__(self, name):
+        self.name = name
+
+    def __call__(self, *arguments):
+        return cli(self.name, *arguments).ok()
+
+    def refuses(self, *arguments, code=2):
+        process = cli(self.name, *arguments)
+        assert process.code == code and "Traceback" not in process.err, process.err
+        return process.err
+
+    def killed(self, condition, *arguments):
+        process = start_cli(self.name, *arguments)
+        until(condition)
+        process.kill()
+        assert process.wait().code == -signal.SIGKILL
 
 
 def until(condition, timeout=60):

@@ -19,7 +19,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import Forked, _command, cli, start_cli, until
+from processes import Forked, Recipe, _command, start_cli, until
 from training import assert_equal, assert_same_run, events, logged, status
 
 import onward
@@ -39,14 +39,8 @@ def _in_tmp_path(tmp_path, monkeypatch):
     Path("book.txt").write_text(TEXT, encoding="utf-8")
 
 
-def run(*arguments):
-    return cli("char-rnn", *arguments).ok()
-
-
-def refused(*arguments, code=2):
-    process = cli("char-rnn", *arguments)
-    assert process.code == code and "Traceback" not in process.err, process.err
-    return process.err
+run = Recipe("char-rnn")
+refused = run.refuses
 
 
 def train(*arguments, directory="run", steps=30):

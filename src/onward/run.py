@@ -127,6 +127,8 @@ class Run:
         attempt = self._attempt
         if not attempt.passes.in_body:
             raise UsageError("run.step belongs inside a loop over run.batches or run.steps.")
+        if attempt.saboteur is not None:
+            loss_fn = attempt.saboteur.tampered(loss_fn)
         return attempt.guard.step(loss_fn, batch, clip, reduction, split, optimizer)
 
     def log(self, /, **metrics: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import onward
-from onward.cli import explaining, folders, recipes, supervising
+from onward.cli import drilling, explaining, folders, recipes, supervising
 from onward.recipes.asr import options as asr
 from onward.recipes.char_rnn import options as char_rnn
 from onward.recipes.resnet import options as resnet
@@ -42,7 +42,7 @@ def _options(
 
 
 @app.command()
-def demo(steps: Annotated[int, typer.Option(min=200, help="How long each of the two runs trains.")] = 900) -> None:
+def demo(steps: Annotated[int, typer.Option(min=200, help="How long each of the two runs trains.")] = 600) -> None:
     """Train a character model under real faults, and compare it with an undisturbed run."""
     from onward.drill.demo import run_demo
 
@@ -50,6 +50,7 @@ def demo(steps: Annotated[int, typer.Option(min=200, help="How long each of the 
 
 
 app.command(context_settings={"allow_interspersed_args": False})(supervising.run)
+app.command(context_settings={"allow_interspersed_args": False})(drilling.drill)
 for command in (
     *(explaining.status, explaining.why, explaining.report, explaining.metrics),
     *(folders.checkpoints, folders.export, folders.quarantine),

@@ -11,7 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from onward import units
+from onward.checkpoint.cadence import Cadence
 from onward.checkpoint.saver import Saver
 from onward.checkpoint.store import Disk, Store
 from onward.checkpoint.tracked import Tracked
@@ -32,17 +35,19 @@ from onward.loop.keeper import Keeper
 from onward.loop.passes import Passes
 from onward.loop.progress import Glance, Progress
 from onward.loop.rollback import Rollbacks
+from onward.loop.saboteur import Saboteur
 from onward.loop.safe_point import SafePoint
 from onward.loop.settings import Settings
 from onward.loop.signals import Signals
+from onward.loop.untracked import Lookout
 from onward.ranks import PeerLost, Ranks
-from onward.record import catalog
+from onward.record import catalog, drilling
 from onward.record.callbacks import Callbacks
 from onward.record.journal import Journal
 from onward.record.layout import Folder, Lock, make_folder
 from onward.record.ledger import Ledger
 from onward.record.metrics import Metrics
-from onward.record.pulse import Phase, Pulse
+from onward.record.pulse import Phase, Pulse, import_facts
 from onward.record.quarantine import Quarantine
 from onward.record.tensorboard import EventFiles
 
@@ -79,11 +84,15 @@ class Attempt:
         if replay is not None:
             self._stack.callback(replay.scratch.cleanup)
             directory, settings = Path(ranks.from_first(replay.scratch.name)), replace(settings, spare=None)
+        if plan := drilling.Plan.in_force():
+            settings = replace(
+                settings, cadence=Cadence(steps=plan.save_every), spare=None, callbacks=(), keep=plan.keep
+            )
         self._folder, self._settings, policy = Folder(directory), settings, settings.policy
         self._journal = journal = Journal(self._folder, ranks.rank, ranks.world)
         self._hold_folder()
         self._pulse = pulse = Pulse()
-        pulse.connect(ranks.rank, directory=str(directory), world=ranks.world)
+        pulse.connect(ranks.rank, directory=str(directory), world=ranks.world, imports=import_facts(torch.__file__))
         journal.listeners.append(pulse.relay)
         pulse.orders = _common_orders(ranks.gather(pulse.orders))
         self.metrics = metrics = Metrics(self._folder.metrics, writes=ranks.first)
@@ -118,6 +127,12 @@ class Attempt:
         point = SafePoint(keeper, watch, rollbacks, self._signals, self._progress, settings, services, self._glance)
         self.passes = Passes(point, self.guard, tracked, check_bounds=not recovery.compiled)
         self.iterators = Iterators(point, self.passes, tracked, bench.buffers)
+        self.saboteur = Saboteur(plan, self._folder, point, self._store, tracked, self.guard) if plan else None
+        if self.saboteur is not None:
+            self.passes.onlooker = self.saboteur
+            self._stack.callback(self.saboteur.close)
+        else:
+            self.passes.onlooker = Lookout(tracked, journal)
 
     def _hold_folder(self) -> None:
         path, refusal = self._folder.path, ""
@@ -212,6 +227,8 @@ class Attempt:
                 self._record_ending(ending)
                 raise
             self._record_ending(error)
+            if self.saboteur is not None and (error is None or isinstance(error, Stopped)):
+                self.saboteur.finish(ended=error is None)
 
     def _finish(self) -> None:
         keeper, patience = self.keeper, self._settings.policy.disk_wait

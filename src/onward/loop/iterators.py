@@ -215,7 +215,7 @@ class Iterators:
         if target is None:
             keeper.cursor.part, keeper.cursor.batch, keeper.cursor.bookmark = number, 0, None
         try:
-            yield from self._passes.over(source, group)
+            yield from self._passes.over(source, group, more_epochs=keeper.cursor.epoch + 1 < self.goal)
             self.abandoning = keeper.target is not None
         finally:
             with suppress(RuntimeError):  # the device may be ruined

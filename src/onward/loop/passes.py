@@ -23,18 +23,37 @@ _BODY = -1
 """In place of a call of `run.step`, when the process died in a body that steps by hand."""
 
 
+class Onlooker:
+    """Is told of each step. A drill works through this."""
+
+    def before_safe_point(self) -> None:
+        pass
+
+    def before_body(self, batches: list[Any]) -> None:
+        pass
+
+    def after_body(self) -> None:
+        pass
+
+    def cuts_short(self, batch: int) -> bool:
+        return False
+
+
 class Passes:
     def __init__(self, point: SafePoint, guard: Guard, tracked: Tracked, *, check_bounds: bool) -> None:
         self._point, self._guard, self._tracked, self._check_bounds = point, guard, tracked, check_bounds
         self._keeper, self._watch, self._services = point.keeper, point.watch, point.services
         self._half_read: Any = None
+        self.onlooker = Onlooker()
         self.length: int | None = None
         self.in_body = False
         self.left_in: Position | None = None
         """The step whose body ended the last pass, by `break` or by an exception."""
         self.logged_loss: float | None = None
 
-    def over(self, source: Any, group: int, until: float = math.inf) -> Generator[Any, None, bool]:
+    def over(
+        self, source: Any, group: int, until: float = math.inf, *, more_epochs: bool = False
+    ) -> Generator[Any, None, bool]:
         """Returns True if the source ran out, and False at `until` or after a rollback."""
         keeper, services = self._keeper, self._services
         self._tracked.observe()
@@ -53,8 +72,11 @@ class Passes:
             if cursor.bookmark is not None:
                 feed.seek(cursor.bookmark)
             while cursor.step < until or self._watch.trouble is not None:
+                self.onlooker.before_safe_point()
                 if not self._point.reach():
                     return False
+                if more_epochs and feed.length and self.onlooker.cuts_short(cursor.batch):
+                    return True
                 try:
                     deliveries = self._take(feed, group)
                 except Interrupted:
@@ -144,6 +166,8 @@ class Passes:
     def _body(self, deliveries: list[Delivery], group: int) -> Iterator[Any]:
         services, step = self._services, self._keeper.cursor.step
         self._guard.begin(step, deliveries, grouped=group > 1)
+        batches = [delivery.batch for delivery in deliveries]
+        self.onlooker.before_body(batches)
         services.pulse.beat(Phase.STEPPING if self._guard.latest is None else Phase.BODY)
         careful = step == services.careful_step
         self.in_body = True
@@ -153,7 +177,8 @@ class Passes:
                 if self._check_bounds and (step < FIRST_STEPS or careful or step == services.retried_step)
                 else nullcontext()
             ):
-                yield [delivery.batch for delivery in deliveries] if group > 1 else deliveries[0].batch
+                yield batches if group > 1 else batches[0]
+            self.onlooker.after_body()
         finally:
             self.in_body = False
             if careful:

@@ -7,8 +7,10 @@ import faulthandler
 import json
 import mmap
 import os
+import re
 import signal
 import struct
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +25,17 @@ DUMP_STACKS = signal.SIGURG
 
 _BEAT = struct.Struct("<6q")
 _SIZE = 1 << 16
+
+
+_READ_AT_IMPORT = re.compile(
+    "G?OMP_|KMP_(?!DUPL|INIT_AT)|MKL_|OPENBLAS|(ONE)?DNN|ATEN_|(PY)?TORCH(?!INDUCTOR_CACHE)|CUDA_VIS|HIP_|NPY_"
+)
+
+
+def import_facts(torch_file: str) -> int:
+    """Equal in two processes if importing torch did the same in both."""
+    settings = sorted(item for item in os.environ.items() if _READ_AT_IMPORT.match(item[0]))
+    return zlib.crc32(ascii([torch_file, settings]).encode())
 
 
 class Phase(enum.IntEnum):

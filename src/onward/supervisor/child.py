@@ -18,31 +18,35 @@ from onward.record import lines
 from onward.record.pulse import CHANNEL, DUMP_STACKS, Reading, read_pulses
 from onward.supervisor import family, output
 from onward.supervisor.output import Log
+from onward.supervisor.standby import Standby, environment_for
 
 
 class Child:
     def __init__(
-        self, command: list[str], channel: Path, orders: dict[str, Any], directory: Path | None, log: Log
+        self,
+        command: list[str],
+        channel: Path,
+        orders: dict[str, Any],
+        directory: Path | None,
+        log: Log,
+        standby: Standby,
     ) -> None:
-        self._channel = channel
+        self._channel, self._standby = channel, standby
         for stale in channel.iterdir():
             stale.unlink()
         with suppress(OSError):
             (channel / "orders.json").write_text(json.dumps(orders))
-        environment = {"PYTHONFAULTHANDLER": "1", **os.environ, CHANNEL: str(channel)}
+        environment = environment_for(channel)
         if directory is not None:
             environment["ONWARD_DIR"] = str(directory)
         log.tail.clear()
         self.relays = output.relays(log)
         self._events_read = 0
+        out, err = self.relays[0].child_end, self.relays[-1].child_end
         try:
             # In a session of its own it gets each Ctrl-C once, from us, and not also from the terminal.
-            self.process = subprocess.Popen(
-                command,
-                stdout=self.relays[0].child_end,
-                stderr=self.relays[-1].child_end,
-                env=environment,
-                start_new_session=True,
+            self.process = standby.fork(environment, out, err) or subprocess.Popen(
+                command, stdout=out, stderr=err, env=environment, start_new_session=True
             )
         except OSError as error:
             raise UsageError(
@@ -53,7 +57,9 @@ class Child:
                 relay.start()
 
     def pulses(self) -> list[Reading]:
-        return read_pulses(self._channel)
+        pulses = read_pulses(self._channel)
+        self._standby.observe(pulses)
+        return pulses
 
     def new_events(self) -> list[dict[str, Any]]:
         path = self._channel / "events.jsonl"
@@ -119,7 +125,7 @@ class Child:
 
     def end(self, grace: float) -> int:
         """Leaves no process behind. Returns the exit status."""
-        family.end_all(str(self._channel), grace)
+        family.end_all(str(self._channel), grace, spared=self._standby.pid)
         if self.process.poll() is None:  # it cleared its environment
             with suppress(OSError):
                 os.killpg(self.process.pid, signal.SIGKILL)

@@ -40,10 +40,10 @@ def send(processes: list[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def end_all(channel: str, grace: float) -> None:
+def end_all(channel: str, grace: float, spared: int | None = None) -> None:
     """Asks first if there is a grace, and goes round again for whatever was forked meanwhile."""
     for number, patience in ((signal.SIGTERM, grace), *[(signal.SIGKILL, 3.0)] * 3):
-        if not (living := [process for process in members(channel) if is_alive(process)]):
+        if not (living := [process for process in members(channel) if is_alive(process) and process.pid != spared]):
             return
         if patience:
             send(living, number)

@@ -18,6 +18,7 @@ class Options:
     memory_limit: int | None = None
     notify: str | None = None
     requeue: bool = True
+    standby: bool = True
     nproc: int = 1
     nnodes: int = 1
     rdzv_endpoint: str | None = None

@@ -7,7 +7,8 @@ import shutil
 import signal
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,13 +21,26 @@ from onward.supervisor.home import Home
 from onward.supervisor.monitor import OTHERS, STOPS, Monitor
 from onward.supervisor.notify import Notifier
 from onward.supervisor.options import Options
+from onward.supervisor.standby import Forked, Standby
 from onward.supervisor.verdicts import Ending, History, classify
 
 _LONG_LIFE = 600.0
 """For a script that saves no checkpoint of ours, lasting this long is what counts as progress."""
 
 
-def supervise(command: list[str], options: Options) -> int:
+@contextmanager
+def quarters(command: list[str], options: Options) -> Iterator[Standby]:
+    """A channel, its guardian and a standby, which may serve several runs of one command."""
+    with ExitStack() as stack:
+        channel = _make_channel()
+        stack.callback(shutil.rmtree, channel, ignore_errors=True)
+        stack.callback(family.start_guardian(str(channel)).communicate)
+        standby = Standby(options.launch_line(command), channel, enabled=options.standby and not options.distributed)
+        stack.callback(standby.close)
+        yield standby
+
+
+def supervise(command: list[str], options: Options, standby: Standby | None = None) -> int:
     """Returns the exit code."""
     with ExitStack() as stack:
         notifier = Notifier(options.notify)
@@ -35,17 +49,14 @@ def supervise(command: list[str], options: Options) -> int:
         stack.callback(home.close)
         if options.directory is not None:
             home.move_to(options.directory, exclusive=True)
-        channel = _make_channel()
-        stack.callback(shutil.rmtree, channel, ignore_errors=True)
-        guardian = family.start_guardian(str(channel))
-        stack.callback(guardian.communicate)
+        standby = standby or stack.enter_context(quarters(command, options))
         limits = [limit for limit in (options.time_limit, slurm.seconds_left()) if limit]
         monitor = Monitor(options, home, min(limits, default=None))
         for number in (*STOPS, *OTHERS):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup is meant
                 previous = signal.signal(number, lambda received, _: monitor.signals.append(received))
                 stack.callback(signal.signal, number, previous)
-        return _Supervisor(options.launch_line(command), options, home, monitor, channel).run()
+        return _Supervisor(options.launch_line(command), options, home, monitor, standby).run()
 
 
 def _make_channel() -> Path:
@@ -57,14 +68,9 @@ def _make_channel() -> Path:
 
 
 class _Supervisor:
-    def __init__(self, command: list[str], options: Options, home: Home, monitor: Monitor, channel: Path) -> None:
-        self._command, self._options, self._home, self._monitor, self._channel = (
-            command,
-            options,
-            home,
-            monitor,
-            channel,
-        )
+    def __init__(self, command: list[str], options: Options, home: Home, monitor: Monitor, standby: Standby) -> None:
+        self._command, self._options, self._home, self._monitor = command, options, home, monitor
+        self._standby = standby
         self._history = History()
         self._progressed = self._ever_progressed = self._uses_library = False
 
@@ -100,7 +106,7 @@ class _Supervisor:
         home, monitor = self._home, self._monitor
         began, saved, oom_kills = time.time(), home.newest_checkpoint(), monitor.memory.oom_kills()
         orders = self._history.orders() | {"hang_timeout": self._options.hang_timeout}
-        child = Child(self._command, self._channel, orders, self._options.directory, home.log)
+        child = Child(self._command, self._standby.channel, orders, self._options.directory, home.log, self._standby)
         try:
             monitor.watch(child)
             if monitor.hung_for:
@@ -108,6 +114,11 @@ class _Supervisor:
         finally:
             status = child.end(grace=0 if monitor.hung_for or child.process.returncode != 0 else 2)
         pulses = monitor.catch_up(child)
+        if not pulses and status and not monitor.stop and isinstance(child.process, Forked):
+            say("The script did not get as far as its run when started from the standby, so it starts afresh.")
+            self._standby.close()
+            return self._attempt()
+        self._standby.needed = True
         self._uses_library = self._uses_library or bool(pulses)
         self._progressed = home.newest_checkpoint() != saved if self._uses_library else time.time() - began > _LONG_LIFE
         self._ever_progressed = self._ever_progressed or self._progressed

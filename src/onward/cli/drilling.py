@@ -1,0 +1,79 @@
+"""`onward drill`."""
+
+import json
+import textwrap
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onward import units
+from onward.cli.supervising import Nproc
+from onward.drill.faults import FAULTS
+from onward.errors import UsageError
+
+_WORDS = {True: "yes", False: "NO", None: "-"}
+_LINE = "{:<28}{:>6}  {:<10}{:<7}{}"
+
+
+def drill(
+    command: Annotated[list[str], typer.Argument(help="After --, as in: onward drill -- python train.py")],
+    steps: Annotated[int, typer.Option(min=2, max=100_000, help="How long each run trains.")] = 30,
+    seed: Annotated[int, typer.Option(help="The same seed places the same faults.")] = 0,
+    faults: Annotated[str | None, typer.Option(help=f"Only these, with commas between: {', '.join(FAULTS)}.")] = None,
+    nproc: Nproc = 1,
+    scratch: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, help="A folder with room for about ten checkpoints.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Write JSON.")] = False,
+) -> None:
+    """Inject faults into your own script, and prove or disprove that it resumes exactly."""
+    from onward.drill.drill import Row, rows
+    from onward.drill.ground import ground
+
+    chosen = list(dict.fromkeys(name.strip().lower() for name in faults.split(","))) if faults else list(FAULTS)
+    if unknown := [name for name in chosen if name not in FAULTS]:
+        raise UsageError(f"--faults has {unknown[0]!r}. Choose from {', '.join(FAULTS)}.")
+    done: list[Row] = []
+    with ground(command, nproc, scratch) as place:
+        for row in rows(place, steps, seed, chosen):
+            if not as_json:
+                if not done:
+                    print(_LINE.format("fault", "step", "survived", "exact", "time lost"))
+                lost = (
+                    row.remark
+                    if row.exact is None
+                    else "-"
+                    if row.seconds_lost is None
+                    else f"{row.seconds_lost:.1f} s"
+                )
+                name = FAULTS.get(row.fault, "none (a second calm run)")
+                print(_LINE.format(name, row.step or "-", _WORDS[row.survived], _WORDS[row.exact], lost), flush=True)
+            done.append(row)
+    failed = [row for row in done if row.failed]
+    if as_json:
+        print(
+            json.dumps(
+                {
+                    "exact": not failed,
+                    "deterministic": not done[0].failed,
+                    "seed": seed,
+                    "faults": list(map(asdict, done)),
+                }
+            )
+        )
+    elif not failed:
+        print("\nEvery run ended with the same state, bit for bit.")
+    else:
+        if done[0].failed:
+            print("\nTwo undisturbed runs from the same step-0 state differ, so no fault was tried.")
+        told = {row.difference.cause if row.difference else row.remark: row for row in reversed(failed)}
+        for row in reversed(told.values()):
+            story = (
+                textwrap.fill(f"{FAULTS.get(row.fault, 'Undisturbed')}: {row.difference}", 110)
+                if row.difference
+                else f"{FAULTS.get(row.fault, 'Undisturbed')}: {row.remark}"
+            )
+            print("\n" + units.printable(story))
+    raise typer.Exit(bool(failed))

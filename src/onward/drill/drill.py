@@ -1,0 +1,73 @@
+"""`onward drill`: twice undisturbed, and then once under each fault."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from onward.drill import faults
+from onward.drill.comparison import Difference, first_difference
+from onward.drill.ground import Ground, Outcome
+from onward.errors import Explained, UsageError
+from onward.record.drilling import NEVER, Plan
+
+
+@dataclass(frozen=True)
+class Row:
+    fault: str
+    step: int | None = None
+    survived: bool | None = None
+    """None, like `exact`, if the fault could not be tried."""
+    exact: bool | None = None
+    seconds_lost: float | None = None
+    difference: Difference | None = None
+    remark: str = ""
+
+    @property
+    def failed(self) -> bool:
+        return self.exact is False
+
+
+def _last_words(outcome: Outcome) -> str:
+    return "\n".join(outcome.output.strip().splitlines()[-25:])
+
+
+def undisturbed(ground: Ground, plan: Plan) -> Outcome:
+    calm = ground.run("calm", replace(plan, keep=NEVER, save_every=NEVER))
+    if not any(event["event"] == "started" for event in calm.events()):
+        raise UsageError(f"The command never entered an onward.Run, so there is nothing to drill.\n{_last_words(calm)}")
+    if not calm.finished:
+        raise Explained(f"The command fails even when it is left in peace:\n{_last_words(calm)}")
+    if len(calm.traces[0]) < 3:
+        raise UsageError("The script took fewer than two steps in run.batches or run.steps, too few to drill.")
+    return calm
+
+
+def _judged(row: Row, calm: Outcome, other: Outcome, usual: float | None) -> Row:
+    if not other.finished:
+        return replace(row, survived=False, exact=False, remark=f"It did not reach the end:\n{_last_words(other)}")
+    difference = first_difference(calm.traces, other.traces, resumed=usual is not None)
+    lost = None if usual is None else round(max(0.0, other.seconds - usual), 2)
+    return replace(row, survived=True, exact=difference is None, seconds_lost=lost, difference=difference)
+
+
+def rows(ground: Ground, steps: int, seed: int, chosen: Sequence[str]) -> Iterator[Row]:
+    plan = Plan(steps, longest_epoch=max(2, steps // 3))
+    calm = undisturbed(ground, plan)
+    start = ground.first_checkpoint(calm)
+    again = ground.run("again", plan, start=start)
+    yield (first := _judged(Row("none"), calm, again, None))
+    if first.failed:
+        return
+    for fault in chosen:
+        if (blow := faults.place(fault, calm.traces[0], seed, len(calm.traces))) is None:
+            yield Row(fault, remark=faults.NO_PLACE[fault])
+            continue
+        patience = faults.hang_timeout(calm.traces[0]) if fault == "hang" else None
+        outcome = ground.run(fault, replace(plan, blows=[blow]), start=start, hang_timeout=patience)
+        if outcome.finished and not all(outcome.struck):
+            yield Row(fault, remark=f"step {blow.step:,} updates nothing; try another --seed")
+        else:
+            yield _judged(Row(fault, blow.step), calm, outcome, again.seconds)
+        shutil.rmtree(outcome.folder.path)
