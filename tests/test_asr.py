@@ -27,7 +27,7 @@ from onward.recipes.asr.search import Search
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 run = Recipe("asr")
-TINY = ["--preset", "small", "--width", 24, "--layers", 1, "--max-duration", 6, "--no-supervise"]
+TINY = ["--preset", "small", "--width", 48, "--layers", 1, "--max-duration", 6, "--no-supervise"]
 PITCHES = {"lo": 400, "hi": 2500}
 LEXICON = {"a": [["A"]], "ab": [["A", "B"], ["B"]], "aa": [["A", "A"]]}
 PHONES = Language("lower", ["<eps>", "A", "B", "SIL", "SPN"], LEXICON, phones=True)
@@ -35,6 +35,7 @@ PHONES = Language("lower", ["<eps>", "A", "B", "SIL", "SPN"], LEXICON, phones=Tr
 
 def tones(words, rate=8000):
     times, gap = np.arange(rate // 6) / rate, np.zeros(rate // 8)
+    times = times + 0.5 * np.maximum(0, times - 0.09)  # the pitch goes up half-way
     samples = np.concatenate([gap, *(np.r_[0.3 * np.sin(2 * np.pi * PITCHES[word] * times), gap] for word in words)])
     return samples + np.random.default_rng(len(words)).normal(0, 1e-3, len(samples))
 
@@ -46,7 +47,7 @@ def write_corpus(count=30):
         soundfile.write(f"{number}.wav", tones(words), 8000)
         lines.append(f"{number}.wav,{' '.join(words).capitalize()}.")
     Path("corpus.csv").write_text("\n".join(lines) + "\n")
-    Path("lexicon.txt").write_text("LO L\nHI H\nHI(2) H I\n")
+    Path("lexicon.txt").write_text("LO L O\nHI H I\nHI(2) H I O\n")
     return "corpus.csv"
 
 

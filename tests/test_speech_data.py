@@ -97,7 +97,7 @@ def test_any_format_rate_and_channel_count_gives_like_features(name, rate, optio
         audio.filterbank(*audio.read(Utterance("", "", name))),
         audio.filterbank(tones(["lo", "hi"], 16_000), 16_000),
     )
-    for frame in (20, 50):
+    for frame in (16, 46):
         assert features[frame].argmax() == plain[frame].argmax()
         assert features[frame].max() == pytest.approx(plain[frame].max(), abs=0.3)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from onward import units
@@ -13,8 +14,10 @@ from onward.checkpoint.snapshot import Snapshot
 from onward.checkpoint.store import Outcome, Refusal, Store
 from onward.record.journal import Journal
 from onward.record.metrics import Metrics
+from onward.record.pulse import Phase, Pulse
 
 _REPEAT_AFTER = 600.0
+_TICK = 0.05
 
 
 class Saver:
@@ -69,6 +72,26 @@ class Saver:
         self.wait()
         self._start(0.0, training=False)
         self.wait()
+
+    def flush(self, patience: float, pulse: Pulse, gives_up: Callable[[bool], bool]) -> bool:
+        """Returns whether the last snapshot got to disk. `gives_up` is told whether the time is over."""
+        pulse.beat(Phase.SAVING)
+        self.wait()
+        deadline, tries = time.monotonic() + patience, 0
+        while self.behind:
+            if not tries and patience:
+                step = self._unsaved[-1].step
+                most = units.duration(patience)
+                message = f"Step {step:,} is still in memory only: {self.trouble} Waiting for up to {most}."
+                self._journal.record("waiting", message, step=step)
+            for _ in range(round(retry_delay(tries) / 4 / _TICK)):  # counted, so that all ranks vote as often
+                if gives_up(time.monotonic() >= deadline):
+                    return False
+                pulse.beat(Phase.WAITING)
+                time.sleep(_TICK)
+            tries += 1
+            self.retry()
+        return True
 
     def _start(self, stall: float, *, training: bool) -> None:
         self._thread = threading.Thread(target=self._work, args=(stall, training), name="onward-save", daemon=True)

@@ -285,7 +285,7 @@ class Attempt:
             ending = "halted"
             record(ending, str(error), aloud=False, **place)
         else:
-            ending = _kind_of(error, self._ranks.world)
+            ending = kind_of(error, self._ranks.world)
             trace = "".join(traceback.format_exception(error))[-8000:]
             record("crashed", own=True, **place, kind=ending, error=one_line(error), traceback=trace)
         self._pulse.note(ending=ending, error=one_line(error) if error else "", saved=self.keeper.saver.safe_step)
@@ -303,7 +303,7 @@ def _common_orders(by_rank: list[dict[str, Any]]) -> dict[str, Any]:
     return orders
 
 
-def _kind_of(error: BaseException, world: int) -> str:
+def kind_of(error: BaseException, world: int) -> str:
     """A supervisor restarts all but "usage" and "bug"."""
     if isinstance(error, UsageError):
         return "usage"

@@ -10,7 +10,6 @@ import torch
 
 from onward import randomness, units
 from onward.checkpoint import edits, tree
-from onward.checkpoint.cadence import retry_delay
 from onward.checkpoint.loading import Stored
 from onward.checkpoint.saver import Saver
 from onward.checkpoint.snapshot import Snapshot
@@ -270,23 +269,7 @@ class Keeper:
 
     def flush(self, patience: float, *, until_signal: bool = False) -> bool:
         """Waits until the last snapshot is on disk, and for room if need be. Returns whether it is."""
-        saver, pulse = self.saver, self._services.pulse
-        pulse.beat(Phase.SAVING)
-        saver.wait()
-        deadline, tries = time.monotonic() + patience, 0
-        while saver.behind:
-            if self._ranks.any(time.monotonic() >= deadline or (until_signal and self._services.stopping())):
-                return False
-            if not tries:
-                message = (
-                    f"Step {self.cursor.step:,} is still in memory only: {saver.trouble} Waiting for up to "
-                    f"{units.duration(patience)}."
-                )
-                self._journal.record("waiting", message, step=self.cursor.step)
-            wake = min(deadline, time.monotonic() + retry_delay(tries) / 4)
-            while time.monotonic() < wake and not (until_signal and self._services.stopping()):
-                pulse.beat(Phase.WAITING)
-                time.sleep(0.05)
-            tries += 1
-            saver.retry()
-        return True
+        services = self._services
+        return self.saver.flush(
+            patience, services.pulse, lambda late: self._ranks.any(late or (until_signal and services.stopping()))
+        )

@@ -116,6 +116,7 @@ class Saboteur(Onlooker):
     def _before_update(self, optimizer: Any, *_: Any) -> None:
         if not self._seen:
             return
+        self._seen["rates"] += [float(group["lr"]) for group in optimizer.param_groups if "lr" in group]
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         if gradients and not self._guard.was_called and self._take("nan"):
             gradients[0].mul_(math.nan)

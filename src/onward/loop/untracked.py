@@ -53,7 +53,8 @@ def _helpers(tracked: Tracked) -> Iterator[tuple[str, Any]]:
     """Optimizers of tracked parameters, their schedulers, and scalers, wherever they are held."""
     kinds, waiting = dict[type, str](_KINDS.items()), list[type](_KINDS)
     while waiting:
-        for subclass in (parent := waiting.pop()).__subclasses__():
+        subclass: type
+        for subclass in type.__subclasses__(parent := waiting.pop()):
             kinds[subclass] = kinds[parent]
             waiting.append(subclass)
     parameters = set(map(id, tracked.parameters().values()))

@@ -65,11 +65,10 @@ class Witness:
     def before(self, batches: list[Any]) -> dict[str, Any]:
         if self._others is None:
             self._others = untracked.everything(self._tracked)
-        optimizers = [one.target for one in self._tracked.optimizers]
         return {
             "batch": checksum(batches),
             "random": {name: checksum(state) for name, state in randomness.capture().items()},
-            "rates": [float(group["lr"]) for one in optimizers for group in one.param_groups if "lr" in group],
+            "rates": [],
         }
 
     def after(self) -> dict[str, Any]:

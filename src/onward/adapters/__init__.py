@@ -1,0 +1,1 @@
+"""Onward's checkpoints inside training loops that other libraries own."""

@@ -1,0 +1,141 @@
+"""`onward drill`, on the examples and on scripts with mistakes."""
+
+import json
+import os
+import runpy
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from processes import Forked, cli
+from training import events
+
+import onward
+from onward.drill import drill, faults
+from onward.drill.ground import ground
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+EXAMPLES, MISTAKEN = Path(__file__).parents[1] / "examples", Path(__file__).parent / "scripts/mistaken.py"
+
+
+def test_every_fault_is_struck_and_survived_and_nothing_is_left_behind(monkeypatch):
+    os.mkdir("scratch")
+    monkeypatch.setenv("ONWARD_DIR", "real")
+    result = json.loads(
+        cli("drill", "--json", "--scratch", "scratch", "--", sys.executable, EXAMPLES / "plain.py").ok().out
+    )
+    assert [(row["fault"], row["survived"], row["exact"]) for row in result["faults"]] == [
+        (fault, True, True) for fault in ("none", *faults.FAULTS)
+    ]
+    assert result["exact"] and [path.name for path in Path().rglob("*")] == ["scratch"]
+
+
+def _script(command, plan, directory):
+    os.environ.update(ONWARD_DRILL=plan, ONWARD_DIR=directory)
+    sys.argv = command
+    runpy.run_path(command[0], run_name="__main__")
+
+
+def quickly(monkeypatch, script, *arguments, chosen=("kill",), steps=8):
+    """A drill whose trainers are forked from the warm process, in place of the supervisor's."""
+
+    def supervise(command, options, _):
+        while (process := Forked(_script, command, os.environ["ONWARD_DRILL"], str(options.directory)).wait()).code < 0:
+            pass
+        os.write(2, process.err.encode())
+        return 0
+
+    monkeypatch.setattr("onward.drill.ground.supervise", supervise)
+    with ground([str(script), *arguments]) as place:
+        return list(drill.rows(place, steps, 0, chosen))
+
+
+@pytest.mark.parametrize("command", ["gpt.py", "images.py", "gan.py", "compiled.py aot_eager"])
+def test_the_examples_resume_exactly(monkeypatch, command):
+    name, *arguments = command.split()
+    rows = quickly(
+        monkeypatch, EXAMPLES / name, *arguments, chosen=["kill"] if arguments else ["damaged-checkpoint", "nan"]
+    )
+    assert all(row.exact for row in rows), rows
+
+
+def test_fine_tuning_distilgpt2_resumes_exactly(monkeypatch, hub):
+    hub("distilbert/distilgpt2")
+    assert [row.exact for row in quickly(monkeypatch, EXAMPLES / "fine_tune.py", "4", steps=3)] == [True, True]
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_the_parallel_example_resumes_exactly(monkeypatch, kind):
+    def supervise(command, options, _):
+        for _ in range(2):
+            ranks = []
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                port = free.getsockname()[1]
+            for rank in "01":
+                place = {
+                    "RANK": rank,
+                    "LOCAL_RANK": rank,
+                    "WORLD_SIZE": "2",
+                    "MASTER_ADDR": "127.0.0.1",
+                    "MASTER_PORT": str(port),
+                }
+                for name, value in place.items():
+                    monkeypatch.setenv(name, value)
+                ranks.append(Forked(_script, command, os.environ["ONWARD_DRILL"], str(options.directory)))
+            if not any([rank.wait().code for rank in ranks]):  # noqa: C419 (each must be waited for)
+                break
+        return 0
+
+    monkeypatch.setattr("onward.drill.ground.supervise", supervise)
+    with ground([str(EXAMPLES / "parallel.py"), kind], nproc=2) as place:
+        assert [row.exact for row in drill.rows(place, 8, 0, ["kill-in-save"])] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind", "said"),
+    [
+        ("decay", "state", "the scheduler `decay` (LambdaLR) is not tracked"),
+        ("optimizer", "", "the optimizer `optimizer` (SGD) is not tracked"),
+        ("scaler", "untracked", "the gradient scaler `scaler` (GradScaler) is not tracked"),
+        ("ema", "untracked", "`ema` (AveragedModel) is not tracked"),
+        ("shaker", "state", "the generator `shaker` is not tracked"),
+        ("enumerate", "rate", "Use run.position"),
+        ("iterator", "batch", "an iterator or a counter"),
+    ],
+)
+def test_a_planted_mistake_is_found_at_the_resume_and_named(monkeypatch, mistake, kind, said):
+    calm, killed = quickly(monkeypatch, MISTAKEN, mistake)
+    assert calm.exact and killed.survived and not killed.exact
+    assert (
+        killed.difference.step == killed.step - 1 and kind in killed.difference.kind and said in killed.difference.cause
+    )
+
+
+def test_a_sound_loop_by_hand_passes_and_its_tail_is_not_run(monkeypatch):
+    rows = quickly(monkeypatch, MISTAKEN, "none", chosen=["kill", "nan", "dead-worker"], steps=20)
+    assert [row.exact for row in rows] == [True, True, True, None] and not os.listdir()
+
+
+def test_what_does_not_repeat_is_told_from_a_resume_bug():
+    result = cli("drill", "--", sys.executable, MISTAKEN, "unseeded")
+    assert result.code == 1 and "no fault was tried" in result.out and "At step 0 the batch differs" in result.out
+    assert "never entered an onward.Run" in cli("drill", "--", "true").err
+
+
+def test_a_seed_places_the_same_faults():
+    trace = [{"step": step, "epoch": step // 20, "workers": 1} for step in range(60)]
+    first, same, other = ([faults.place(name, trace, seed, 2) for name in faults.FAULTS] for seed in (1, 1, 2))
+    assert first == same != other and faults.place("kill-at-edge", trace, 0, 1).step == 40
+
+
+def test_a_normal_run_warns_of_what_is_untracked_and_of_nothing_else():
+    model, schedulers = torch.nn.Linear(1, 1), torch.optim.lr_scheduler
+    optimizer, unrelated = (torch.optim.SGD(one.parameters(), 0.1) for one in (model, torch.nn.Linear(1, 1)))
+    chain = schedulers.SequentialLR(optimizer, [schedulers.ConstantLR(optimizer) for _ in range(2)], [1])
+    idle, forgotten = torch.GradScaler("cpu", enabled=False), schedulers.StepLR(optimizer, 1)
+    with onward.Run("run", {"model": model, "optimizer": optimizer, "chain": chain}) as run:
+        list(run.steps([0], 2))
+    assert [one["untracked"] for one in events("run", "warning")] == ["the scheduler `forgotten` (StepLR)"]
+    del unrelated, idle, forgotten
