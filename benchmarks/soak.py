@@ -81,7 +81,7 @@ def one_round(place, calm, plan, seed, tally):
     difference = (
         first_difference(calm.traces, outcome.traces, resumed=True) if outcome.finished else outcome.output[-2000:]
     )
-    tally.update(runs=1, faults=count, survived=count * outcome.finished, exact=not difference)
+    tally.update(runs=1, faults=count, survived=count * outcome.finished, exact=int(not difference))
     tally["extra descriptors"] += max(0, outcome.traces[0][-1]["descriptors"] - trace[-1]["descriptors"])
     tally["partial files"] += len(list(outcome.folder.checkpoints.glob(".*")))
     if difference:

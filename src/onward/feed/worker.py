@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import io
-import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import signal
@@ -81,6 +81,7 @@ def _die_with_trainer() -> None:
         while trainer is not None and trainer.pid and os.getppid() == parent:
             os.kill(trainer.pid, 0)
             time.sleep(0.25)
+    multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # its socket's folder
     os._exit(1)
 
 

@@ -22,7 +22,7 @@ import onward
 from onward import units
 
 _QUIET_FOR = 15.0
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def note(message: str) -> None:
@@ -45,12 +45,14 @@ def reporting(items: Any, doing: str) -> Iterator[Any]:
         yield item
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(*, of_any_size: bool = False) -> None:
     """glibc hands large blocks back at once, and each step then pays to have the same pages mapped again."""
     with suppress(OSError, AttributeError):
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, (2047 if of_any_size else 512) << 20)
+        if of_any_size:
+            libc.mallopt(_M_MMAP_MAX, 0)
 
 
 def pick_device(gpu: int | None) -> torch.device:

@@ -6,6 +6,7 @@ import enum
 import faulthandler
 import json
 import mmap
+import multiprocessing
 import os
 import re
 import signal
@@ -83,6 +84,8 @@ class Pulse:
     def connect(self, rank: int, **notes: Any) -> None:
         if not (channel := os.environ.get(CHANNEL)):
             return
+        # A killed loader worker leaves its socket behind. Here the supervisor clears it away.
+        multiprocessing.current_process()._config["tempdir"] = channel  # type: ignore[attr-defined]
         self._events = AppendLog(Path(channel, "events.jsonl"))
         with suppress(OSError, ValueError):
             self.orders = json.loads(Path(channel, "orders.json").read_bytes())

@@ -33,7 +33,8 @@ class Child:
     ) -> None:
         self._channel, self._standby = channel, standby
         for stale in channel.iterdir():
-            stale.unlink()
+            with suppress(OSError):
+                stale.unlink()
         with suppress(OSError):
             (channel / "orders.json").write_text(json.dumps(orders))
         environment = environment_for(channel)

@@ -16,15 +16,18 @@ class Schedule:
     epochs: int
     lr: float
     weight_decay: float
+    last_layer_factor: float = 1.0
 
     @classmethod
     def of(cls, options: Train, dataset: str) -> Schedule:
         if options.schedule == "one-cycle":
-            usual = cls("one-cycle", 15, 0.1 if options.retrain == "none" else 0.01, 5e-4)
+            usual = (
+                cls("one-cycle", 15, 0.1, 5e-4) if options.retrain == "none" else cls("one-cycle", 15, 0.01, 5e-4, 10)
+            )
         else:
             usual = cls("imagenet", 90, 0.1, 1e-4) if dataset == "imagenet" else cls("cifar", 164, 0.1, 1e-4)
         given = options.overriding({"lr": usual.lr, "weight_decay": usual.weight_decay})
-        return cls(usual.kind, options.n_epochs or usual.epochs, **given)
+        return cls(usual.kind, options.n_epochs or usual.epochs, last_layer_factor=usual.last_layer_factor, **given)
 
     def rate(self, passed: float) -> float:
         if self.kind == "one-cycle":

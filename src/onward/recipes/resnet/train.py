@@ -17,6 +17,7 @@ from onward.recipes.common import (
     earlier_attempt,
     introduce,
     joined,
+    keep_freed_memory,
     note,
     pick_device,
     run_directory,
@@ -102,14 +103,16 @@ def _train(options: Train, found: data.Data, viewer: Viewer, device: torch.devic
     )
     augment = transforms.jittered if found.kind == "imagenet" else transforms.shifted
 
+    keep_freed_memory(of_any_size=True)
     onward.seed(options.seed + team.rank)  # DDP copies the first rank's weights; augmentation should differ
     stored_type = torch.float64 if options.precision == "double" else torch.float32
     half = torch.float16 if on_gpu else torch.bfloat16
     working = half if options.precision == "half" else working_type(options.precision, device)
     model: Any = source.description.build(source.weights)
     network = team.wrap(model.to(device, stored_type, memory_format=torch.channels_last))
+    groups = [{"params": part.parameters()} for part in (model[:-1], model[-1])]
     optimizer = torch.optim.SGD(
-        model.parameters(), schedule.lr, options.momentum, weight_decay=schedule.weight_decay,
+        groups, schedule.lr, options.momentum, weight_decay=schedule.weight_decay,
         nesterov=options.momentum > 0, foreach=True,
     )  # fmt: skip
     state = onward.State(epoch=0, seen=0, wrong=0, errors={}, best={}, validated=-1)
@@ -153,6 +156,7 @@ def _train(options: Train, found: data.Data, viewer: Viewer, device: torch.devic
             if state.epoch != epoch:
                 state.epoch, state.seen, state.wrong = epoch, 0, 0
             rate = optimizer.param_groups[0]["lr"] = schedule.rate(epoch + (number + 0.5) / len(loader))
+            optimizer.param_groups[1]["lr"] = rate * schedule.last_layer_factor
             result = run.step(loss_fn, batch)
             if result.applied:
                 state.seen, state.wrong = state.seen + len(batch[1]), state.wrong + result.aux
