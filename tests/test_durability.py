@@ -11,7 +11,9 @@ import subprocess
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import Forked, die, until
@@ -23,6 +25,7 @@ from onward.checkpoint.cadence import Cadence, LastSave
 from onward.checkpoint.retention import Held
 from onward.record import catalog, lines
 from onward.record.layout import Folder
+from onward.record.memory import Memory
 
 OPERATIONS = ("open", "write", "fsync", "close", "rename", "mkdir", "unlink", "rmdir")
 
@@ -396,3 +399,30 @@ def test_reading_backward_crosses_blocks(tmp_path):
     found = list(lines.read_backward(tmp_path / "log"))
     assert [record for _, record in found] == records[::-1]
     assert all(next(lines.read(tmp_path / "log", offset)) == record for offset, record in found)
+
+
+def _train_with_no_room_for_a_copy(disk):
+    model = torch.nn.Linear(5000, 5000)  # 100 MB
+    before = psutil.Process().memory_info().rss
+    Memory.room, sizes = lambda _: (50_000_000, 10**9), []
+
+    def make_room():
+        until(lambda: events(disk / "run", "waiting"))
+        sizes.append(psutil.Process().memory_info().rss)  # a copy that waits for room would show here
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+
+    with onward.Run(disk / "run", {"model": model}, every=1, keep=1) as run, torch.no_grad():
+        for _ in run.steps([0], 3):
+            model.weight.fill_(run.position.step + 1)
+            if run.position.step == 1:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, resource.RLIM_INFINITY))
+                threading.Thread(target=make_room).start()
+        model.weight.fill_(-1)
+    assert max(sizes) < before + 80_000_000
+
+
+def test_with_no_room_for_a_copy_the_live_tensors_are_written_and_never_a_later_state(tmp_path):
+    assert "no room for a copy" in Forked(_train_with_no_room_for_a_copy, tmp_path).ok().err
+    final = onward.load(tmp_path / "run")
+    assert final.step == 3 and final["model"]["weight"].unique().tolist() == [3]
+    assert events(tmp_path / "run", "save_failed")

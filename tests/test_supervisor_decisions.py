@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from onward.record.memory import Memory
 from onward.record.pulse import Phase, Reading
-from onward.supervisor.memory import Memory
 from onward.supervisor.output import Screen
 from onward.supervisor.patience import HangWatch, LeakWatch, stopping_margin
 from onward.supervisor.verdicts import History, classify

@@ -31,11 +31,11 @@ def export_weights(source: Path, out: Path, which: str, name: str | None) -> str
         for key, value in weights.items():
             if not isinstance(value, torch.Tensor) or value.is_sparse or value.dtype not in tensor_file.DTYPE_CODES:
                 raise UsageError(f"{name}.{key} is nothing that safetensors can hold. Export to a .pt file.")
-        data = tensor_file.blocks({key: value.contiguous() for key, value in weights.items()})
+        data = tensor_file.blocks(weights)
     else:
         buffer = io.BytesIO()
         torch.save(weights, buffer)
-        data = [buffer.getbuffer()]
+        data = tensor_file.Contents(buffer.getvalue())
     draft = out.with_name(f".{out.name}.partial")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -44,7 +44,5 @@ def export_weights(source: Path, out: Path, which: str, name: str | None) -> str
     except OSError as error:
         with suppress(OSError):
             draft.unlink()
-        raise UsageError(
-            f"{out} cannot be written: {error.strerror}. It needs {units.size(sum(map(len, data)))}."
-        ) from None
+        raise UsageError(f"{out} cannot be written: {error.strerror}. It needs {units.size(len(data))}.") from None
     return f"Wrote {name} at {stored.checkpoint} to {out} ({units.size(written)})."

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 
 from onward import units
+from onward.checkpoint import tensor_file
 from onward.checkpoint.snapshot import part_name
 from onward.checkpoint.tree import Decoder
 from onward.errors import Halt, UsageError
@@ -39,11 +40,15 @@ def read(path: Path, *, rank: int = 0, world: int | None = None) -> Stored:
     @cache
     def part(number: int) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         name = part_name(number)
-        for suffix in (".json", ".safetensors"):
-            catalog.verify_file(path, manifest, name + suffix)
-        return json.loads((path / f"{name}.json").read_bytes()), safetensors.torch.load_file(
-            path / f"{name}.safetensors"
-        )
+        catalog.verify_file(path, manifest, f"{name}.json")
+        file = f"{name}.safetensors"
+        # A restore maps the file, since it copies into tensors that exist already.
+        tensors = tensor_file.read_whole(path / file, manifest["files"].get(file, {})) if world is None else None
+        if tensors is None:
+            catalog.verify_file(path, manifest, file)
+            tensors = safetensors.torch.load_file(path / file)
+            tensors = {key: one.clone() for key, one in tensors.items()} if world is None else tensors
+        return json.loads((path / f"{name}.json").read_bytes()), tensors
 
     def pieces_of(key: str) -> list[tuple[list[int], torch.Tensor]]:
         owners = [own] if world == stored_world else range(stored_world)

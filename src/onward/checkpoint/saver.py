@@ -32,6 +32,9 @@ class Saver:
         self.last = LastSave(at=time.monotonic())
         self.safe_step: int | None = None
         """The newest step that is known to be on disk."""
+        self.size = 0
+        """Of this rank's last snapshot."""
+        self._gave_up = False
         self.trouble = ""
         """Why the last write failed, and the cure."""
 
@@ -63,10 +66,16 @@ class Saver:
 
     def submit(self, snapshot: Snapshot, stall: float) -> None:
         self.clear_the_way()
+        self.size, self._gave_up = snapshot.byte_count, False
         self._unsaved = [snapshot] if snapshot.facts["best"] else [*self._unsaved, snapshot]
         if snapshot.facts["resumable"]:
             self.last = replace(self.last, step=snapshot.step, at=time.monotonic())
         self._start(stall, training=True)
+
+    def drop_live(self) -> None:
+        self.wait()
+        self._gave_up = any(snapshot.live for snapshot in self._unsaved)
+        self._unsaved = [snapshot for snapshot in self._unsaved if not snapshot.live]
 
     def retry(self) -> None:
         self.wait()
@@ -91,7 +100,7 @@ class Saver:
                 time.sleep(_TICK)
             tries += 1
             self.retry()
-        return True
+        return not self._gave_up
 
     def _start(self, stall: float, *, training: bool) -> None:
         self._thread = threading.Thread(target=self._work, args=(stall, training), name="onward-save", daemon=True)

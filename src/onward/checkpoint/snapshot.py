@@ -19,17 +19,25 @@ def part_name(rank: int) -> str:
 class Snapshot:
     facts: dict[str, Any]
     """For the manifest."""
-    files: dict[str, list[memoryview]]
+    files: dict[str, tensor_file.Contents]
+    live: bool = False
+    """It refers to the live tensors, so it is void once training goes on."""
 
     @classmethod
-    def take(cls, state: Any, facts: dict[str, Any], rank: int = 0, borrowed: Collection[Any] = ()) -> Snapshot:
+    def take(
+        cls, state: Any, facts: dict[str, Any], rank: int = 0, borrowed: Collection[Any] = (), *, live: bool = False
+    ) -> Snapshot:
         """Tensors in `borrowed` are referred to and not copied: rank 0 holds the same."""
-        encoder = Encoder(borrowed=borrowed)
+        encoder = Encoder(borrowed=borrowed, live=live)
         text = json.dumps({"tree": encoder.encode(state), "offsets": encoder.offsets}, separators=(",", ":"))
         part = part_name(rank)
         return cls(
             facts,
-            {f"{part}.json": [memoryview(text.encode())], f"{part}.safetensors": tensor_file.blocks(encoder.tensors)},
+            {
+                f"{part}.json": tensor_file.Contents(text.encode()),
+                f"{part}.safetensors": tensor_file.blocks(encoder.tensors),
+            },
+            live,
         )
 
     @property
@@ -38,4 +46,4 @@ class Snapshot:
 
     @property
     def byte_count(self) -> int:
-        return sum(len(view) for views in self.files.values() for view in views)
+        return sum(map(len, self.files.values()))

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +33,27 @@ DTYPE_CODES = {
     torch.bool: "BOOL",
 }
 _BLOCK = 1 << 22
+_IN_CACHE = 1 << 19
+_LARGEST_HEADER = 100_000_000
 
 
-def blocks(tensors: Mapping[str, torch.Tensor]) -> list[memoryview]:
-    """The file's bytes, as views of the contiguous CPU tensors."""
+@dataclass(frozen=True)
+class Contents:
+    """A file's bytes. A tensor that is not yet contiguous and on the host is copied only while it is written."""
+
+    head: bytes
+    tensors: Sequence[torch.Tensor] = ()
+
+    def __len__(self) -> int:
+        return len(self.head) + sum(tensor.nbytes for tensor in self.tensors)
+
+    def __iter__(self) -> Iterator[memoryview]:
+        yield memoryview(self.head)
+        for tensor in self.tensors:
+            yield tensor.cpu().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def blocks(tensors: Mapping[str, torch.Tensor]) -> Contents:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     data, offset = [], 0
     # The widest types go first, so that each tensor is aligned without padding.
@@ -43,10 +62,34 @@ def blocks(tensors: Mapping[str, torch.Tensor]) -> list[memoryview]:
         header[key] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
         offset = span[1]
         if tensor.numel():
-            data.append(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            data.append(tensor)
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return [memoryview(len(text).to_bytes(8, "little") + text), *data]
+    return Contents(len(text).to_bytes(8, "little") + text, data)
+
+
+def read_whole(path: Path, expected: Mapping[str, Any]) -> dict[str, torch.Tensor] | None:
+    """Private tensors, checked in the one pass that reads them. None if anything is amiss."""
+    digest, tensors, types = xxhash.xxh3_128(), {}, {code: dtype for dtype, code in DTYPE_CODES.items()}
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError), open(path, "rb") as file:
+        left = os.fstat(file.fileno()).st_size - 8
+        length = int.from_bytes(head := file.read(8), "little")
+        if (left := left - length) < 0 or length > _LARGEST_HEADER:
+            return None
+        digest.update(head + (text := file.read(length)))
+        entries = [item for item in json.loads(text).items() if item[0] != "__metadata__"]
+        for key, entry in sorted(entries, key=lambda item: item[1]["data_offsets"]):
+            start, end = entry["data_offsets"]
+            if (left := left - (end - start)) < 0:
+                return None
+            raw = torch.empty(end - start, dtype=torch.uint8, device="cpu")
+            view = raw.numpy().data
+            for offset in range(0, len(view), _IN_CACHE):
+                file.readinto(block := view[offset : offset + _IN_CACHE])
+                digest.update(block)
+            tensors[key] = raw.view(types[entry["dtype"]]).reshape(entry["shape"])
+        return tensors if not left and digest.hexdigest() == expected["xxh3_128"] else None
+    return None
 
 
 def _batched(views: Iterable[memoryview]) -> Iterator[memoryview]:

@@ -41,14 +41,14 @@ def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 class Encoder:
-    """Copies each tensor to the host as it goes, so the result is a snapshot."""
+    """Copies each tensor to the host as it goes, so the result is a snapshot. With `live` it only refers to them."""
 
-    def __init__(self, *, borrowed: Collection[tuple[Any, ...]] = (), copy: bool = True) -> None:
+    def __init__(self, *, borrowed: Collection[tuple[Any, ...]] = (), copy: bool = True, live: bool = False) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self.offsets: dict[str, list[int]] = {}
         self.byte_count = 0
         self._borrowed = borrowed
-        self._copy = copy
+        self._copy, self._live = copy, live
         self._seen: dict[tuple[Any, ...], tuple[str, torch.Tensor]] = {}
         self._keys: set[str] = set()
 
@@ -156,7 +156,9 @@ class Encoder:
         if same not in self._borrowed:
             self.byte_count += tensor.nbytes
             if self._copy:
-                held = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+                held = tensor
+                if not self._live or tensor.dtype not in DTYPE_CODES:
+                    held = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
                 self.tensors[key] = held if held.dtype in DTYPE_CODES else held.reshape(-1).view(torch.uint8)
         return key
 
@@ -243,7 +245,7 @@ class Decoder:
         key = node["tensor"]
         if not self._to_restore and key in self._copies:
             return self._copies[key]
-        tensor = self._tensors[key].detach() if self._to_restore else self._tensors[key].clone()
+        tensor = self._tensors[key].detach()
         if "dtype" in node:
             tensor = tensor.clone().view(_dtype(node["dtype"])).reshape(node["shape"])
         if "order" in node:

@@ -128,7 +128,8 @@ class Iterators:
         keeper.cursor.left_at, keeper.moved = self.goal, True
         with suppress(Exception):  # the device may be ruined
             self._left_behind = keeper.mark()
-            if self._services.ranks.world == 1 and not self._tracked.flaws():  # other ranks may not be leaving
+            # Other ranks may not be leaving.
+            if self._services.ranks.world == 1 and keeper.copy_fits() and not self._tracked.flaws():
                 self._last_word = keeper.snapshot("end")
 
     def finish_broken_loop(self) -> None:

@@ -24,8 +24,11 @@ from onward.loop.cursor import Cursor
 from onward.loop.settings import Settings
 from onward.record import catalog
 from onward.record.layout import Folder
+from onward.record.memory import Memory
 from onward.record.metrics import Metrics
 from onward.record.pulse import Phase
+
+_SURELY_FITS = 1 << 26
 
 
 @dataclass
@@ -72,6 +75,7 @@ class Keeper:
         self.moved = False
         """Whether anything has happened since the last snapshot."""
         self.expected_bytes = 0
+        self._memory = Memory()
         self._entry_random = randomness.capture()
         self._machine = recall.machine([p.device for p in tracked.parameters().values()], self._ranks.world)
         self._datasets: dict[int, dict[str, Any]] = {}
@@ -204,7 +208,11 @@ class Keeper:
         if problem or (changed and known and not known["varies"]):
             self.request, self.moved = "changed", True
 
-    def snapshot(self, reason: str, *, resumable: bool = True) -> Snapshot:
+    def copy_fits(self) -> bool:
+        need = max(self.saver.size, self.expected_bytes + self._tracked.expected_optimizer_bytes())
+        return need < _SURELY_FITS or self._memory.room()[0] > 1.1 * need
+
+    def snapshot(self, reason: str, *, resumable: bool = True, live: bool = False) -> Snapshot:
         cursor, services, settings = self.cursor, self._services, self._settings
         self.saver.clear_the_way()
         metrics = self._metrics.mark(cursor.step)
@@ -238,7 +246,7 @@ class Keeper:
         }
         state = {**self._tracked.capture(), "config": settings.config, "run": run}
         self.best_is_unsaved = False
-        return Snapshot.take(state, facts, self._ranks.rank, self._held_by_first_rank())
+        return Snapshot.take(state, facts, self._ranks.rank, self._held_by_first_rank(), live=live)
 
     def at_milestone(self) -> bool:
         every = self._settings.keep_every
@@ -258,14 +266,25 @@ class Keeper:
         self._services.pulse.beat(Phase.SAVING)
         asked = time.monotonic()
         self.saver.clear_the_way()
-        started = time.monotonic()
-        self.saver.submit(self.snapshot(reason, resumable=resumable), time.monotonic() - started)
+        started, live = time.monotonic(), self._ranks.any(not self.copy_fits())
+        self.saver.submit(self.snapshot(reason, resumable=resumable, live=live), time.monotonic() - started)
+        if live:
+            self._see_written(reason)
         if resumable:
             self.request, self.moved = "", False
         if self.saver.safe_step is None and not self.saver.last.failures:
             self.saver.wait()  # the folder holds a whole checkpoint from the first step on
         self._journal.seconds["saving"] += time.monotonic() - asked
         self._services.pulse.beat(Phase.BODY if not resumable and self.cursor.part is not None else Phase.OUTSIDE)
+
+    def _see_written(self, reason: str) -> None:
+        message = "Memory has no room for a copy of the state, so training waits while each checkpoint is written."
+        self._journal.once("no room for a copy", "warning", message, step=self.cursor.step)
+        policy = self._settings.policy
+        if reason == "end" or self._ranks.any(self._services.stopping()):  # there will be no later try
+            self.flush(policy.disk_wait if reason == "end" else policy.stop_wait, until_signal=reason == "end")
+        self.saver.drop_live()
+        self.saver.last = replace(self.saver.last, stall=self.saver.last.write)
 
     def flush(self, patience: float, *, until_signal: bool = False) -> bool:
         """Waits until the last snapshot is on disk, and for room if need be. Returns whether it is."""

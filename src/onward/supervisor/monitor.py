@@ -11,11 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from onward import units
+from onward.record.memory import Memory
 from onward.record.pulse import Phase, Reading
 from onward.supervisor import family
 from onward.supervisor.child import Child
 from onward.supervisor.home import Home
-from onward.supervisor.memory import Memory
 from onward.supervisor.options import Options
 from onward.supervisor.patience import HangWatch, LeakWatch, stopping_margin
 
