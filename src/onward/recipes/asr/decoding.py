@@ -60,9 +60,8 @@ class Recogniser:
         self.model.to(pick_device(options.gpu)).eval()
         if options.method == "greedy" and (options.lm or options.lexicon):
             raise onward.UsageError("--method greedy uses no --lm and no --lexicon. Leave out one or the other.")
-        searches = options.method != "greedy" and (
-            options.method or options.lm or options.lexicon or self.language.phones
-        )
+        has_words = options.lm or options.lexicon or self.language.phones or self.language.closed
+        searches = options.method == "1best" or (options.method is None and has_words)
         self.search = Search(self.language, options.lexicon, options.lm, options.encoding) if searches else None
         self.writes_phones = self.language.phones and not searches
 

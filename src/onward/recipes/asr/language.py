@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -48,6 +49,8 @@ class Language:
     lexicon: Lexicon = field(default_factory=dict)
     """With characters, the training text's words, each with no pronunciations."""
     phones: bool = False
+    closed: bool = False
+    """Whether the training text suggests that new speech will have no new words."""
 
     @classmethod
     def of(cls, texts: Sequence[str], lexicon: Path | None, encoding: str | None, *, keep: bool) -> Language:
@@ -58,7 +61,11 @@ class Language:
             used = {phone for ways in language.lexicon.values() for way in ways for phone in way}
             language.units = [BLANK, *sorted(used | {SILENCE, SPOKEN_NOISE})]
         else:
-            words = {word for raw in {raw for one in texts for raw in one.split()} for word in language.words(raw)}
+            words = Counter[str]()
+            for raw, count in Counter(raw for one in texts for raw in one.split()).items():
+                words.update(dict.fromkeys(language.words(raw), count))
+            # The share of words seen once estimates the chance of an unseen one.
+            language.closed = sum(count == 1 for count in words.values()) < 0.001 * words.total()
             language.lexicon = {word: [] for word in sorted(words)}
             language.units = [BLANK, *sorted({SPACE, *"".join(words)})]
         return language

@@ -124,7 +124,8 @@ class Train(Prepare, Training):
 class Recognising:
     run: RunFolder
     method: Annotated[
-        Literal["greedy", "1best"] | None, Option(help="1best searches a lexicon. It is the default if there is one.")
+        Literal["greedy", "1best"] | None,
+        Option(help="1best searches a lexicon: the default if there is one, or a closed vocabulary."),
     ] = None
     lm: Annotated[Path | None, Option(help="An ARPA language model.")] = None
     lexicon: Annotated[Path | None, Option(help="By default the training one, or the language model's words.")] = None
