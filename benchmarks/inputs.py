@@ -37,13 +37,14 @@ def write_folders(folder, count):
     return folder / "pictures"
 
 
-def write_speech(folder, count, seconds=2):
+def write_speech(folder, count, seconds=2, spread=0.3):
     """Stretches of one recording of noise."""
     draws, path = np.random.default_rng(0), folder / f"speech-{count}.csv"
     soundfile.write(folder / "noise.wav", draws.normal(0, 0.1, 16_000 * 60), 16_000)
     rows = ["id,path,start,duration,text"]
     for number in range(count):
+        length = seconds * draws.uniform(1 - spread, 1 + spread)
         text = " ".join(draws.choice(["ab", "cde", "fa", "gg"], seconds * 2))
-        rows.append(f"{number},noise.wav,{draws.uniform(0, 30):.2f},{seconds * draws.uniform(0.7, 1.3):.2f},{text}")
+        rows.append(f"{number},noise.wav,{draws.uniform(0, 30):.2f},{length:.2f},{text}")
     path.write_text("\n".join(rows) + "\n")
     return path

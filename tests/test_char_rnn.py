@@ -27,6 +27,7 @@ from onward.formats import text as text_files
 from onward.recipes.char_rnn import data
 from onward.recipes.char_rnn.model import CharRNN, Shape
 from onward.recipes.char_rnn.schedule import Schedule, adam_epsilon
+from onward.recipes.text import sampling
 from onward.recipes.text.tokens import Tokens
 
 TEXT = topics["types"][:6000] + "Größe, привет, 你好 🙂\n" * 20
@@ -345,3 +346,15 @@ def test_adam_steps_as_torch7s_does():
         m, v = 0.9 * m + 0.1 * gradient, 0.999 * v + 0.001 * gradient**2
         expected -= 0.1 * math.sqrt(1 - 0.999**t) / (1 - 0.9**t) * m / (math.sqrt(v) + 1e-8)
     assert weight.item() == pytest.approx(expected, rel=1e-9)
+
+
+def test_the_fast_sampler_draws_what_the_model_and_multinomial_do():
+    torch.manual_seed(0)
+    model = CharRNN(30, Shape("lstm", 8, 16, 2, 0.5, False)).eval()
+    model.output.weight.data *= 20
+    read, generator, expected = sampling.reader_of(model), sampling.generator_for(1), [3, 4]
+    for _ in range(100):
+        scores = torch.from_numpy(read(expected[-1:] if len(expected) > 2 else expected)).double()
+        expected.append(int(torch.multinomial((scores / 0.7).softmax(0), 1, generator=generator)))
+    drawn = sampling.continuation(model, [3, 4], 0.7, sampling.generator_for(1))
+    assert [next(drawn) for _ in range(100)] == expected[2:] and len(set(expected)) > 5

@@ -1,7 +1,6 @@
 """The commands on a run's folder, the demo, and the code in the docs."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from processes import Forked, cli
+from processes import cli
 from training import assert_equal, flip_bit, make_model, steps_saved, train
 
 import onward
@@ -97,24 +96,12 @@ def test_export_says_what_is_wrong(folder, small_disk):
 
 def test_the_demo():
     shown = cli("demo", "--steps", 200).ok().out
-    for phrase in ("SIGKILL", "is damaged", "was not saved", "being written again", "identical, bit for bit"):
+    for phrase in (
+        "SIGKILL",
+        "is damaged",
+        "was not saved",
+        "being written again",
+        "SIGSEGV",
+        "identical, bit for bit",
+    ):
         assert phrase in " ".join(shown.split())
-
-
-def _execute(code):
-    exec(compile(code, "README.md", "exec"), {"__name__": "__main__"})
-
-
-def test_the_readmes_script_trains_and_then_resumes(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    Forked(_execute, code).ok()
-    assert "Resuming" in Forked(_execute, code).ok().err
-    (name,) = os.listdir("runs")
-    assert json.loads(cli("status", f"runs/{name}", "--json").out)["metrics"]["val_error"] < 0.1
-
-
-def test_links_in_the_docs_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"

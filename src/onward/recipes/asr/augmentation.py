@@ -31,15 +31,18 @@ def _resized(features: torch.Tensor, frames: int) -> torch.Tensor:
     return resized[0, 0]
 
 
-def spec_augmented(features: torch.Tensor, warp: int) -> torch.Tensor:
+def spec_augmented(features: torch.Tensor, warp: int, longest_mask: int) -> torch.Tensor:
     frames, bins = features.shape
     if warp >= 1 and frames > 2 * warp + 1 and random.random() < 0.9:
         point = random.randint(warp + 1, frames - warp - 1)
         moved = point + random.randint(-warp, warp)
         features = torch.cat([_resized(features[:point], moved), _resized(features[point:], frames - moved)])
     if random.random() < 0.9:
-        mean, masks = features.mean(), min(10, math.ceil(0.15 * frames / 100))
-        for axis, size, count, below in ((1, bins, 2, 27), (0, frames, masks, min(100, int(0.15 * frames / masks)))):
+        mean, masks = features.mean(), min(10, math.ceil(0.15 * frames / longest_mask))
+        for axis, size, count, below in (
+            (1, bins, 2, 27),
+            (0, frames, masks, min(longest_mask, int(0.15 * frames / masks))),
+        ):
             for _ in range(count):
                 width = random.randrange(max(1, below))
                 features.narrow(axis, random.randint(0, size - width), width).fill_(mean)

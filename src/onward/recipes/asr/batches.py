@@ -45,8 +45,8 @@ class Speech(Dataset[Any]):
     examples: Sequence[Example] = field(repr=False)
     language: Language = field(repr=False)
     noises: Sequence[Stored] = field(default=(), repr=False)
-    warp: int | None = None
-    """SpecAugment's, or None for no SpecAugment."""
+    spec_augment: tuple[int, int] | None = None
+    """The farthest warp and the longest time mask, in frames."""
 
     def __post_init__(self) -> None:
         digest = xxhash.xxh3_64()
@@ -63,8 +63,8 @@ class Speech(Dataset[Any]):
     def __getitem__(self, number: int) -> tuple[torch.Tensor, Graph]:
         example = self.examples[number]
         features = augmentation.with_noise(torch.from_numpy(example.stored.read()), self.noises)
-        if self.warp is not None:
-            features = augmentation.spec_augmented(features, self.warp)
+        if self.spec_augment:
+            features = augmentation.spec_augmented(features, *self.spec_augment)
         return features, self.language.graph(self.language.words(example.text))
 
 

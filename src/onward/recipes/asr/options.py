@@ -28,6 +28,7 @@ class Settings:
     schedule: str = "steps"
     num_epochs: int = 20
     max_duration: float = 200.0
+    longest_mask: int = 100
     avg: int = 5
 
     @classmethod
@@ -45,7 +46,7 @@ PRESETS = {
     "original": Settings(),
     "small": Settings(
         width=160, layers=2, bidirectional=True, normalise=True, dropout=0.1, lr=3e-3, weight_decay=0.01,
-        schedule="one-cycle", num_epochs=15, max_duration=20.0, avg=1,
+        schedule="one-cycle", num_epochs=15, max_duration=20.0, longest_mask=15, avg=1,
     ),
 }  # fmt: skip
 
@@ -95,6 +96,7 @@ class Train(Prepare, Training):
     drop_last: Annotated[bool, Option(help="Leave out each bucket's remainder, not share it out.")] = False
     enable_spec_aug: bool = True
     spec_aug_time_warp_factor: Annotated[int, Option(help="Below 1, there is no warping.")] = 80
+    longest_mask: Annotated[int | None, Option(min=1, help="Frames that one time mask may hide.")] = None
     num_workers: Annotated[int, Option(min=0, max=256)] = 2
     world_size: Annotated[int, Option(min=1, help="The same as --nproc.")] = 1
     seed: Annotated[int, Option(min=0, max=2**62)] = 42

@@ -83,13 +83,13 @@ def _validate(model: TdnnLstm, prepared: Prepared, seconds: float, team: Team) -
 
 def _train(options: Train, prepared: Prepared, device: torch.device, team: Team) -> None:
     directory, settings = run_directory(options.directory), options.settings
-    warp = options.spec_aug_time_warp_factor if options.enable_spec_aug else None
+    spec_augment = (options.spec_aug_time_warp_factor, settings.longest_mask) if options.enable_spec_aug else None
     frames = [one.stored.frames for one in prepared.train]
     sampler = batches.Buckets(
         frames, settings.max_duration, options.num_buckets if options.bucketing_sampler else 1,
         seed=options.seed if options.shuffle else None, drop_last=options.drop_last, rank=team.rank, ranks=team.size,
     )  # fmt: skip
-    dataset = batches.Speech(prepared.train, prepared.language, prepared.noises, warp)
+    dataset = batches.Speech(prepared.train, prepared.language, prepared.noises, spec_augment)
     loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=batches.collate, num_workers=options.num_workers)
 
     onward.seed(options.seed + team.rank)  # DDP copies the first rank's weights; dropout should differ

@@ -70,7 +70,7 @@ def sample(options: Sample) -> None:
     generator = sampling.generator_for(options.seed)
     temperature = options.temperature if options.sample else 0.0
     prompt = [ids[character] for character in start if character in ids]
-    opening = [] if prompt else [sampling.choose(torch.zeros(len(vocabulary)), temperature, generator)]
+    opening = [] if prompt else [sampling.choose(torch.zeros(len(vocabulary)).numpy(), temperature, generator)]
     drawn = itertools.chain(opening, sampling.continuation(model, prompt or opening, temperature, generator))
     count = None if options.length < 0 else max(0, options.length - len(start))
     for piece in itertools.chain([start], (vocabulary.tokens[one] for one in itertools.islice(drawn, count)), ["\n"]):
