@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ from onward.recipes.common import (
 )
 
 _CLIP = 5.0
+_FEWEST_STEPS, _MOST_EPOCHS = 2000, 100
 _VALIDATE_EVERY = 1000
 _STORED_FLAGS = ("dev_frac", "full_libri", "encoding", "perturb_speed", "enable_spec_aug", "spec_aug_time_warp_factor")
 
@@ -89,6 +90,9 @@ def _train(options: Train, prepared: Prepared, device: torch.device, team: Team)
         frames, settings.max_duration, options.num_buckets if options.bucketing_sampler else 1,
         seed=options.seed if options.shuffle else None, drop_last=options.drop_last, rank=team.rank, ranks=team.size,
     )  # fmt: skip
+    if options.preset == "small" and options.num_epochs is None:  # a few minutes of speech need more passes
+        epochs = min(_MOST_EPOCHS, max(settings.num_epochs, -(-_FEWEST_STEPS // len(sampler))))
+        settings = replace(settings, num_epochs=epochs)
     dataset = batches.Speech(prepared.train, prepared.language, prepared.noises, spec_augment)
     loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=batches.collate, num_workers=options.num_workers)
 
