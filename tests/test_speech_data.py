@@ -31,6 +31,7 @@ def utterances_of(path):
 SAVED = {
     "plain.csv": b'path,text\na.wav,"yes, \xc3\xa9"\n',
     "excel.CSV": "\ufeffsep=;\r\nFile Name;Transcript;\r\n\r\na.wav;yes, é;\r\n;;\r\n".encode(),
+    "titled.csv": 'My corpus,\n# exported\npath,text\na.wav,"yes, é"'.encode(),
     "unicode.tsv": 'Path\tText\r\na.wav\t"yes, é"\r\n'.encode("utf-16"),
     "voice.tsv": 'client_id\tpath\tsentence\tup_votes\n"x\ta.wav\tyes, é\t2\n'.encode(),
     "nemo.json": b'{"audio_filepath": "a.wav", "duration": 1.5, "text": "yes, \\u00e9"}\n\n',
@@ -56,6 +57,7 @@ def test_a_table_is_the_same_however_it_was_saved(name):
         ("a.csv", 'path,text\na.wav,"yes\nb.wav,no', "unexpected end of data"),
         ("a.csv", "path,text,start\na.wav,yes,soon", "line 2 has 'soon' for a time"),
         ("a.jsonl", '{"path": "a", "text": "b"}\n{"path": ', "line 2 is not JSON"),
+        ("a.tsv", 'path\ttext\na.wav\t"yes\nno"', "line 3 cannot be read: it has no tab"),
         ("a.jsonl", "[" * 100_000, "nested too deeply"),
         ("a.jsonl", '{"supervisions": [{}], "id": "c", "start": 0, "duration": 1}', "lacks 'id'"),
         ("a.jsonl.gz", "plain", "cannot be unpacked"),

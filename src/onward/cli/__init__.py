@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from pathlib import Path
@@ -24,6 +25,8 @@ def main() -> None:
     from onward.errors import Explained
     from onward.record.journal import say
 
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a word's letters
     try:
         try:
             _dispatch(sys.argv[1:])

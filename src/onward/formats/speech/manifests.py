@@ -16,6 +16,7 @@ from onward.formats.speech.utterance import Utterance, located, seconds
 
 TABLES, JSON = (".csv", ".tsv"), (".jsonl", ".json", ".ndjson")
 LARGEST_JSON_ARRAY = 1 << 30
+_MOST_TITLE_ROWS = 10
 _COLUMNS = {
     "path": (
         "path",
@@ -80,30 +81,25 @@ def _from_row(row: Mapping[str, Any], place: str) -> Utterance:
     audio, said, name, start, end, length = (row.get(_column(row, wanted)) for wanted in _COLUMNS)
     audio = str((audio.get("path") if isinstance(audio, dict) else audio) or "").strip()
     begins = seconds(start or 0, place)
-    ends = (
-        seconds(end, place) if end else begins + seconds(length, place) if length and start not in (None, "") else None
-    )
+    ends = seconds(end, place) if end else begins + seconds(length, place) if length and start is not None else None
     name = name if name not in (None, "") else audio + f"@{begins:g}" * bool(begins) or place
     return Utterance(str(name), "" if said is None else str(said), audio, begins, ends)
 
 
 def _table_rows(path: Path, encoding: str | None) -> Rows:
-    lines, place = text.numbered_lines(path, encoding), str(path)
-    first = next(lines, (place, ""))
-    if first[1].lower().startswith("sep="):  # Excel's hint
-        first = next(lines, (place, ""))
-    separator = max("\t,;|", key=first[1].count)
+    lines = text.numbered_lines(path, encoding)
+    opening = list(itertools.islice(lines, _MOST_TITLE_ROWS)) or [(str(path), "")]
+    headers = (number for number, (_, line) in enumerate(opening) if _column(re.split("[\t,;|]", line), "path"))
+    opening = opening[next(headers, 0) :]
+    place, separator = opening[0][0], max(",\t;|", key=opening[0][1].count)
 
     def tracked() -> Iterator[str]:
         nonlocal place
-        for place, line in itertools.chain([first], lines):  # noqa: B007
+        for place, line in itertools.chain(opening, lines):  # noqa: B007
             yield line + "\n"
 
     try:
-        # Common Voice does not quote, and its sentences have lone quotation marks.
-        rows = (
-            map(_tab_cells, tracked()) if separator == "\t" else csv.reader(tracked(), delimiter=separator, strict=True)
-        )
+        rows = _tab_rows(tracked()) if separator == "\t" else csv.reader(tracked(), delimiter=separator, strict=True)
         header = next(rows)
         _insist_on_columns(header, place)
         for cells in rows:
@@ -112,12 +108,21 @@ def _table_rows(path: Path, encoding: str | None) -> Rows:
             if any(cell.strip() for cell in cells):
                 yield place, dict(zip(header, cells + [""] * len(header), strict=False))
     except csv.Error as error:
-        raise UsageError(f"{place} cannot be read: {error}. Put quotes around a cell that has {separator!r}.") from None
+        advice = (
+            "Take tabs and line breaks out of the texts"
+            if separator == "\t"
+            else f"Put quotes around a cell that has {separator!r}"
+        )
+        raise UsageError(f"{place} cannot be read: {error}. {advice}.") from None
 
 
-def _tab_cells(line: str) -> list[str]:
-    cells = line.removesuffix("\n").split("\t")
-    return [cell[1:-1].replace('""', '"') if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell for cell in cells]
+def _tab_rows(lines: Iterator[str]) -> Iterator[list[str]]:
+    """Spreadsheets quote cells. Common Voice does not, and its sentences have lone quotation marks."""
+    for line in lines:
+        cells = [re.sub('(?s)^"(.*)"$', r"\1", cell).replace('""', '"') for cell in line[:-1].split("\t")]
+        if len(cells) == 1:
+            raise csv.Error("it has no tab")
+        yield cells
 
 
 def _json_rows(path: Path, encoding: str | None) -> Rows:
