@@ -13,6 +13,7 @@ import onward
 from onward.formats import torch7
 from onward.recipes.char_rnn import legacy
 from onward.recipes.char_rnn.model import CharRNN, Shape
+from onward.recipes.flags import picked
 
 
 class Writer:
@@ -132,7 +133,7 @@ def test_a_plain_rnn_with_batch_norm_gives_torch_rnns_outputs(tmp_path):
     model = ("nn.LanguageModel", {"idx_to_token": list("abc"), "net": ("nn.Sequential", {"modules": layers})})
     (tmp_path / "c.t7").write_bytes(Writer().value({"opt": flags, "model": model}))
     state = legacy.load(tmp_path / "c.t7")
-    ours = CharRNN(3, Shape.of(state.config)).eval()
+    ours = CharRNN(3, picked(Shape, state.config)).eval()
     ours.load_state_dict(state["model"])
     hidden = np.zeros(4)
     for token in (2, 0):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -32,10 +31,6 @@ def working_type(precision: str, device: torch.device) -> torch.dtype:
         # Intel's avx512_bf16, without AMX, is slower than its float32.
         gains = device.type == "cpu" and ("amx_bf16" in _processor() or (_is_amd() and "avx512_bf16" in _processor()))
     return torch.bfloat16 if gains else torch.float32
-
-
-def working_in(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
 
 
 def linear(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

@@ -144,7 +144,7 @@ def cache_folder() -> Path:
 
 
 def introduce(model: nn.Module) -> str:
-    parameters = units.count(sum(parameter.numel() for parameter in model.parameters()), "parameter")
+    parameters = units.count(sum(one.numel() for one in model.parameters() if one.requires_grad), "parameter")
     return f"Training {parameters} on {next(model.parameters()).device.type}"
 
 

@@ -1,12 +1,14 @@
 """The flags that recipes have in common. Importing this needs no torch."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from typer import Argument, Option
 
+T = TypeVar("T")
 Gpu = Annotated[
     int | None, Option(help="The GPU's number, or -1 for the CPU. By default CUDA, else MPS, else the CPU.")
 ]
@@ -22,6 +24,16 @@ Cache = Annotated[Path | None, Option(help="For what can be made again. By defau
 Unused = Annotated[bool, Option(help="Accepted, and has no effect.")]
 Encoding = Annotated[str | None, Option(help="Needed only if the text is not UTF-8, -16 or -32.")]
 Json = Annotated[bool, Option("--json", help="Write JSON.")]
+
+
+def picked(kind: type[T], config: Mapping[str, Any]) -> T:
+    """A dataclass from those values of a run's config that it has fields for."""
+    return kind(**{name: config[name] for name in inspect.signature(kind).parameters})
+
+
+def one_cycle(share_done: float, rising: float) -> float:
+    """From 0 up to 1, and down to 0 again."""
+    return max(0, min(share_done / rising, (1 - share_done) / (1 - rising)))
 
 
 @dataclass(frozen=True, kw_only=True)

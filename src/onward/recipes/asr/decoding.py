@@ -23,6 +23,7 @@ from onward.recipes.asr.preparation import Account
 from onward.recipes.asr.scoring import Score
 from onward.recipes.asr.search import Search
 from onward.recipes.common import Record, load_model_state, note, pick_device, reporting
+from onward.recipes.flags import picked
 
 RECIPE = "asr"
 LM_WEIGHTS = (0.8, 1.0, 0.6, 1.3, 0.4, 1.6, 0.2, 2.0, 3.0)
@@ -55,7 +56,7 @@ class Recogniser:
     def __init__(self, options: Recognising) -> None:
         state, self._options = load_model_state(options.run, options.which or "latest", RECIPE), options
         self.config, self.language = state.config, Language(**Record.read(state["language"]))
-        self.model = TdnnLstm(len(self.language.units), Settings.of(self.config))
+        self.model = TdnnLstm(len(self.language.units), picked(Settings, self.config))
         self.model.load_state_dict(averaged(options, state))
         self.model.to(pick_device(options.gpu)).eval()
         if options.method == "greedy" and (options.lm or options.lexicon):

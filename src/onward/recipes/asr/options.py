@@ -1,13 +1,12 @@
 """The flags of `onward asr`, under icefall's names, and its presets. Importing this needs no torch."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from onward.recipes.flags import Amount, Cache, Count, Encoding, Gpu, Json, RunFolder, Training, Unused
+from onward.recipes.flags import Amount, Cache, Count, Encoding, Gpu, Json, RunFolder, Training, Unused, one_cycle
 
 _CORPUS = "LibriSpeech, a Kaldi folder, lhotse manifests, or a CSV, TSV or JSONL with path and text."
 Commands = Annotated[bool, Option(help="Run the shell commands in a wav.scp or a manifest. Only if you trust it.")]
@@ -31,15 +30,10 @@ class Settings:
     longest_mask: int = 100
     avg: int = 5
 
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "Settings":
-        return cls(**{field.name: config[field.name] for field in fields(cls)})
-
     def rate(self, epochs_passed: float) -> float:
         if self.schedule == "steps":
             return self.lr * 0.1 ** (int(epochs_passed) // 8)
-        share = epochs_passed / self.num_epochs
-        return self.lr * max(0, min(share / 0.15, (1 - share) / 0.85))
+        return self.lr * one_cycle(epochs_passed / self.num_epochs, 0.15)
 
 
 PRESETS = {

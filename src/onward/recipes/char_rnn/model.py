@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,10 +23,6 @@ class Shape:
     num_layers: int
     dropout: float
     batchnorm: bool
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> Shape:
-        return cls(**{field.name: settings[field.name] for field in fields(cls)})
 
 
 def _recurrent(kind: str, inputs: int, width: int) -> nn.Module:

@@ -16,7 +16,8 @@ from onward.recipes.char_rnn import data, trained
 from onward.recipes.char_rnn.model import CharRNN, Shape
 from onward.recipes.char_rnn.options import DEFAULT_H5, Train
 from onward.recipes.char_rnn.schedule import Schedule, adam_epsilon
-from onward.recipes.common import Team, earlier_attempt, joined, note, pick_device, run_directory
+from onward.recipes.common import Team, earlier_attempt, introduce, joined, note, pick_device, run_directory
+from onward.recipes.flags import picked
 from onward.recipes.text.tokens import Vocabulary
 
 _STORED_FLAGS = (
@@ -41,7 +42,7 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
     validation = corpus.windows("val", options.batch_size, options.seq_length) if validates else None
 
     onward.seed(options.seed + team.rank)  # DDP copies the first rank's weights; dropout should differ
-    shape = Shape.of(parent.config if options.init_from and parent else asdict(options))
+    shape = picked(Shape, parent.config if options.init_from and parent else asdict(options))
     model = CharRNN(len(corpus.vocabulary), shape)
     if parent and not earlier:
         model.adopt(parent["model"])
@@ -56,7 +57,7 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
     steps = options.steps_of(max(0, options.max_epochs * len(batches) - first))
     state = onward.State(hidden=None, period=0, updates=0, val_loss=None)
     note(
-        f"Training {units.count(sum(p.numel() for p in trainable), 'parameter')} on {device.type}: "
+        f"{introduce(model)}: "
         f"{corpus.splits['train'].length:,} characters, {len(corpus.vocabulary):,} distinct, {len(batches):,} batches "
         "an epoch."
     )

@@ -19,6 +19,7 @@ from onward.recipes.char_rnn import data, legacy
 from onward.recipes.char_rnn.model import CharRNN, Shape
 from onward.recipes.char_rnn.options import DEFAULT_RUN, Evaluate, Sample
 from onward.recipes.common import load_model_state, note, pick_device, reporting
+from onward.recipes.flags import picked
 from onward.recipes.text import sampling
 from onward.recipes.text.tokens import Span, Tokens, Vocabulary, Windows
 
@@ -37,7 +38,7 @@ def load(path: Path, which: str | None) -> Any:
 def _restore(options: Sample | Evaluate) -> tuple[Any, CharRNN, Vocabulary]:
     state = load(options.run or options.checkpoint or DEFAULT_RUN, options.which)
     vocabulary = Vocabulary.stored_in(state)
-    model = CharRNN(len(vocabulary), Shape.of(state.config))
+    model = CharRNN(len(vocabulary), picked(Shape, state.config))
     model.load_state_dict(state["model"])
     return state, model.to(pick_device(options.gpu)).eval(), vocabulary
 

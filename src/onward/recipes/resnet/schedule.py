@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from onward.recipes.flags import one_cycle
 from onward.recipes.resnet.options import Train
 
 _RISING = 0.25
@@ -31,7 +32,6 @@ class Schedule:
 
     def rate(self, passed: float) -> float:
         if self.kind == "one-cycle":
-            share = passed / self.epochs
-            return self.lr * max(0, min(share / _RISING, (1 - share) / (1 - _RISING)))
+            return self.lr * one_cycle(passed / self.epochs, _RISING)
         epoch = int(passed) + 1
         return self.lr * 0.1 ** ((epoch - 1) // 30 if self.kind == "imagenet" else (epoch >= 81) + (epoch >= 122))

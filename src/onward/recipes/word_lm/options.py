@@ -1,7 +1,6 @@
 """The flags of `onward word-lm`, under the original's names, and its presets. Importing this needs no torch."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -37,10 +36,6 @@ class Settings:
     word_dropout: float = 0.0
     average_from: int = 0
     sampled_softmax: int = 0
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "Settings":
-        return cls(**{field.name: config[field.name] for field in fields(cls)})
 
     def rate(self, epoch: int) -> float:
         """`epoch` counts from 1. The original divides after epoch `max_epoch + 1`, not after `max_epoch`."""

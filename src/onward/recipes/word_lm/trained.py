@@ -16,6 +16,7 @@ import onward
 from onward import units
 from onward.formats import text
 from onward.recipes.common import load_model_state, note, pick_device, reporting
+from onward.recipes.flags import picked
 from onward.recipes.text import sampling
 from onward.recipes.text.tokens import Span, Vocabulary
 from onward.recipes.word_lm import data
@@ -49,7 +50,7 @@ def perplexity(model: WordLM, span: Span, most: int = 0) -> float:
 def _restore(options: Evaluate | Sample | Score) -> tuple[Any, WordLM, Vocabulary]:
     state = load_model_state(options.run, options.which, RECIPE)
     vocabulary = Vocabulary.stored_in(state)
-    model = WordLM(len(vocabulary), Settings.of(state.config))
+    model = WordLM(len(vocabulary), picked(Settings, state.config))
     model.load_state_dict(state["average" if state["state"]["averaged"] else "model"])
     return state, model.to(pick_device(options.gpu)).eval(), vocabulary
 
