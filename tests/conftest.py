@@ -1,6 +1,6 @@
 import os
 
-os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported: the suite runs on two cores, two tests at a time
+os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported: the suite runs several tests at a time
 for name in [name for name in os.environ if name.startswith(("ONWARD_", "SLURM_")) and name != "ONWARD_TEST_DATA"]:
     del os.environ[name]
 

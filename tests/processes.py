@@ -3,10 +3,12 @@
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import tempfile
 import time
 from contextlib import suppress
+from unittest import mock
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -79,12 +81,27 @@ def cli(*arguments):
     return start_cli(*arguments).wait()
 
 
+def on_two_ranks(function, *args):
+    """As torchrun would start them. Returns both, ended."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    ranks = []
+    for rank in "01":
+        with mock.patch.dict(os.environ, meeting, RANK=rank, LOCAL_RANK=rank):
+            ranks.append(Forked(function, *args))
+    return [rank.wait() for rank in ranks]
+
+
 class Recipe:
     def __init__(self, name):
         self.name = name
 
     def __call__(self, *arguments):
         return cli(self.name, *arguments).ok()
+
+    def on_two_ranks(self, *arguments):
+        first, second = on_two_ranks(_command, [self.name, *map(str, arguments)])
+        return second.ok() and first.ok()
 
     def refuses(self, *arguments, code=2):
         process = cli(self.name, *arguments)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from processes import Recipe, cli
-from training import assert_same_run, logged, status
+from training import assert_equal, assert_same_run, logged, status
 
 import onward
 from onward.recipes.asr import batches, loss
@@ -242,3 +242,10 @@ def test_errors_are_counted_and_listed():
     score.add("u", ["a", "b", "c", "d", "e"], ["x", "a", "b", "y", "d"])
     assert score.summary() == "WER = 60.00% (3 / 5: 1 inserted, 1 deleted, 1 substituted)"
     assert "u:\t(* -> x) a b (c -> y) d (e -> *)" in score.listing()
+
+
+def test_two_ranks_resume_exactly():
+    flags = ["train", write_corpus(8), *TINY, "--num-workers", 0]
+    for directory, steps in (("calm", 7), ("run", 3), ("run", 7)):
+        run.on_two_ranks(*flags, "--dir", directory, "--max-steps", steps)
+    assert_equal(onward.load("calm")["model"], onward.load("run")["model"])

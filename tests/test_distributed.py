@@ -182,6 +182,7 @@ def test_onward_run_restarts_three_ranks_and_plain_torchrun_agrees():
     assert_same_weights("calm", "run")
 
 
+@pytest.mark.slow
 def test_a_sample_that_kills_one_rank_is_found():
     done = subprocess.run(
         [*ONWARD_RUN, "--nproc", "2", "--", *script("run", deadly=30, epochs=1)], capture_output=True, text=True
@@ -190,6 +191,7 @@ def test_a_sample_that_kills_one_rank_is_found():
     assert quarantined("run") == [30]
 
 
+@pytest.mark.slow
 def test_two_supervisors_meet_by_name_and_both_end_at_a_bug_on_one():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -238,6 +240,7 @@ def two_hosts():
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_two_nodes_survive_a_cut_link_and_a_dead_node(two_hosts):
     hosts, set_link = two_hosts
     plan = {"epochs": 8, "pause": 0.2}

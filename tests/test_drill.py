@@ -3,13 +3,12 @@
 import json
 import os
 import runpy
-import socket
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from processes import Forked, cli
+from processes import Forked, cli, on_two_ranks
 from training import events
 
 import onward
@@ -70,21 +69,9 @@ def test_fine_tuning_distilgpt2_resumes_exactly(monkeypatch, hub):
 def test_the_parallel_example_resumes_exactly(monkeypatch, kind):
     def supervise(command, options, _):
         for _ in range(2):
-            ranks = []
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                port = free.getsockname()[1]
-            for rank in "01":
-                place = {
-                    "RANK": rank,
-                    "LOCAL_RANK": rank,
-                    "WORLD_SIZE": "2",
-                    "MASTER_ADDR": "127.0.0.1",
-                    "MASTER_PORT": str(port),
-                }
-                for name, value in place.items():
-                    monkeypatch.setenv(name, value)
-                ranks.append(Forked(_script, command, os.environ["ONWARD_DRILL"], str(options.directory)))
-            if not any([rank.wait().code for rank in ranks]):  # noqa: C419 (each must be waited for)
+            if not any(
+                rank.code for rank in on_two_ranks(_script, command, os.environ["ONWARD_DRILL"], str(options.directory))
+            ):
                 break
         return 0
 

@@ -13,7 +13,7 @@ from PIL import Image
 from processes import Forked, Recipe, cli
 from test_torch7 import Writer
 from torch import nn
-from training import assert_same_run, logged, status
+from training import assert_equal, assert_same_run, logged, status
 
 import onward
 from onward.recipes.resnet import model, sources, transforms
@@ -244,3 +244,20 @@ def test_torch7s_resizing_keeps_a_ramp_with_its_corners():
     ramp = Image.fromarray(np.tile(np.arange(0, 250, 50, np.uint8), (5, 1))).convert("RGB")
     crops = transforms.fixed_crops(ramp, transforms.Input(9, [], [], as_torch7=True), ten=True)
     assert len(crops) == 10 and crops[0, 4, :, 0].tolist() == pytest.approx(list(range(0, 201, 25)))
+
+
+def test_two_ranks_share_a_batch_resume_exactly_and_validate_the_saved_model():
+    flags = ["train", write_cifar(), "--depth", 8, "--batch-size", 16, "--n-threads", 0, "--no-supervise"]
+    result = run.on_two_ranks(*flags, "--dir", "calm", "--max-steps", 7)
+    for steps in (3, 7):
+        run.on_two_ranks(*flags, "--dir", "run", "--max-steps", steps)
+    assert_equal(onward.load("calm")["model"], onward.load("run")["model"])
+    assert "5 steps an epoch" in result.err and Train(n_gpu=2).processes() == 2
+    assert run("eval", "calm", "--which", "latest").out.partition(", on")[0] in result.out
+
+
+@pytest.mark.parametrize("precision", ["double", "half"])
+def test_the_originals_other_precisions_train_and_classify(precision):
+    run("train", write_cifar(), "-depth", 8, "-precision", precision, "--max-steps", 1, "--no-supervise")
+    assert onward.load("checkpoints")["model"]["fc.bias"].element_size() == (8 if precision == "double" else 4)
+    assert len(run("classify", "checkpoints", write_photos(count=1)).out.splitlines()) == 12

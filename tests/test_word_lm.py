@@ -149,3 +149,10 @@ def test_the_penn_treebank_has_its_published_counts(real_data):
     corpus = data.read(real_data / "ptb")
     assert [split.span.length for split in corpus.splits.values()] == [929_589, 73_760, 82_430]
     assert (len(corpus.vocabulary), len(corpus.splits["train"].windows(20, 20))) == (10_000, 2323)
+
+
+def test_two_ranks_train_what_one_does():
+    flags = ["train", write_corpus(), *TINY, "--max-steps", 10, "--precision", "single"]
+    run(*flags, "--dir", "one")
+    run.on_two_ranks(*flags, "--dir", "two")
+    torch.testing.assert_close(onward.load("two")["model"], onward.load("one")["model"], atol=1e-4, rtol=0)

@@ -14,11 +14,17 @@ from onward.record.pulse import import_facts
 _LARGEST_ENVIRONMENT = 1 << 22
 
 
+def _holds_a_gpu() -> bool:
+    """If an import has started the driver, a forked trainer would see no GPU, and might train on the CPU."""
+    opened = (os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
+    return any(path.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dxg", "/dev/dri")) for path in opened)
+
+
 def serve(working_folder: str) -> None:
     line, arguments = socket.socket(fileno=int(sys.argv[1])), sys.argv[2:]
     # By name, since the supervisor itself must not depend on them. Any optimizer imports the second.
     torch, _, numpy, _ = map(import_module, ("torch", "torch._dynamo", "numpy.random", "onward.run"))
-    line.send(json.dumps(import_facts(torch.__file__ or "")).encode())
+    line.send(json.dumps(None if _holds_a_gpu() else import_facts(torch.__file__ or "")).encode())
     while True:
         message, descriptors, _, _ = socket.recv_fds(line, _LARGEST_ENVIRONMENT, 2)
         if not message:

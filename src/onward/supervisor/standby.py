@@ -69,7 +69,8 @@ class Standby:
 
     def __init__(self, command: list[str], channel: Path, *, enabled: bool) -> None:
         self.channel, self._command, self._place = channel, command, script_in(command)
-        self._enabled = enabled and self._place is not None and sys.platform == "linux"  # macOS does not fork safely
+        self._enabled = enabled and self._place is not None
+        self._enabled &= sys.platform == "linux" and not os.environ.get("PYTHONSAFEPATH")  # macOS does not fork safely
         self._process: subprocess.Popen[bytes] | None = None
         self._line: socket.socket | None = None
         self._wanted: int | None = None
