@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from processes import cli
+from processes import Forked, _command, cli
 from training import assert_equal, flip_bit, make_model, steps_saved, train
 
 import onward
@@ -105,3 +105,14 @@ def test_the_demo():
         "identical, bit for bit",
     ):
         assert phrase in " ".join(shown.split())
+
+
+def _without(module, arguments):
+    sys.modules[module] = None
+    _command(arguments)
+
+
+@pytest.mark.parametrize(("recipe", "module"), [("resnet", "PIL"), ("asr", "soxr")])
+def test_a_recipe_without_its_extra_gives_the_install_command(recipe, module):
+    process = Forked(_without, module, [recipe, "train", "data"]).wait()
+    assert process.code == 2 and f'pip install ".[{recipe}]"' in process.err
