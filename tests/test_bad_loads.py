@@ -299,3 +299,29 @@ def test_a_run_leaks_no_process_thread_or_descriptor(tmp_path):
     crashed(train, tmp_path / "crash", workers=2, in_body=crash_at(2))
     gc.collect()
     assert counts() == before
+
+
+class _KilledWhileSharing(torch.utils.data.Dataset):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        if index == 5 and first_time(self.folder / "died"):
+            (self.folder / "name").write_text(name := f"/dev/shm/torch_{os.getpid()}_1_0")
+            open(name, "w").close()
+            die()
+        return torch.zeros(1)
+
+
+def _load_all(folder):
+    with onward.Run(folder / "run", {}) as run:
+        assert len(list(run.batches(torch.utils.data.DataLoader(_KilledWhileSharing(folder), num_workers=1)))) == 8
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="there is no /dev/shm")
+def test_a_worker_killed_while_sharing_a_batch_leaves_no_shared_memory(tmp_path):
+    Forked(_load_all, tmp_path).ok()
+    assert not os.path.exists((tmp_path / "name").read_text())

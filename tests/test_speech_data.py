@@ -212,3 +212,10 @@ def test_lhotses_own_manifests_features_and_sampler():
     Forked(_train_with_lhotse, "run", 9).ok()
     assert_same_run("calm", "run")
     assert events("run", "resumed")[0]["step"] > 0 and not events("run", "inexact")
+
+
+def test_a_long_mp3_read_in_pieces_is_the_whole_file():
+    soundfile.write("long.mp3", tones(["lo", "hi"] * 20, 22_050), 22_050)
+    pieces = [samples for samples, _ in audio.pieces("long.mp3", 2)]
+    assert len(pieces) > 4
+    np.testing.assert_allclose(np.concatenate(pieces), soundfile.read("long.mp3")[0], atol=1e-5)

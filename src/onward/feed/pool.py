@@ -25,6 +25,7 @@ from onward.feed.base import Interrupted, Services
 from onward.feed.failure import NO_SLOT, Failure
 from onward.feed.threads import one_thread
 from onward.feed.worker import JOB, SLOT, TICKS, Identity, Work
+from onward.record.memory import sweep_shared
 
 _FIRST_TIMEOUT, _SHORTEST_TIMEOUT, _TIMEOUT_FACTOR = 600.0, 60.0, 20
 _GONE = object()
@@ -142,6 +143,8 @@ class _Worker:
             thread.join(1)
         self.pipe.close()
         exit_code: int | None = self.process.exitcode
+        if exit_code and torch.multiprocessing.get_sharing_strategy() == "file_descriptor":  # else names are in use
+            sweep_shared(self.process.pid)
         if exit_code is not None:
             self.process.close()
         return exit_code

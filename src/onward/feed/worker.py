@@ -23,6 +23,7 @@ from torch.utils.data._utils import worker as torch_worker
 
 from onward import randomness
 from onward.feed.failure import NO_SLOT, Failure
+from onward.record.memory import sweep_shared
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 JOB, SLOT, TICKS = range(3)
@@ -82,6 +83,7 @@ def _die_with_trainer() -> None:
             os.kill(trainer.pid, 0)
             time.sleep(0.25)
     multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # its socket's folder
+    sweep_shared(os.getpid())
     os._exit(1)
 
 

@@ -18,6 +18,13 @@ def _counters(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value in map(str.split, path.read_text().splitlines())}
 
 
+def sweep_shared(pid: int) -> None:
+    """torch names a batch's shared memory for an instant, so a process that is killed just then leaves it behind."""
+    with suppress(OSError):
+        for path in Path("/dev/shm").glob(f"torch_{pid}_*"):
+            path.unlink()
+
+
 class Memory:
     def __init__(self, membership: Path = Path("/proc/self/cgroup"), root: Path = _ROOT) -> None:
         self._groups: list[Path] = []

@@ -15,6 +15,7 @@ from contextlib import suppress
 
 import psutil
 
+from onward.record.memory import sweep_shared
 from onward.record.pulse import CHANNEL
 
 
@@ -50,6 +51,9 @@ def end_all(channel: str, grace: float, spared: int | None = None) -> None:
         deadline = time.monotonic() + patience
         while any(map(is_alive, living)) and time.monotonic() < deadline:
             time.sleep(0.02)
+        for process in living:
+            if not is_alive(process):
+                sweep_shared(process.pid)
 
 
 def start_guardian(channel: str) -> subprocess.Popen[bytes]:

@@ -34,6 +34,13 @@ class Unusable(Exception):
         super().__init__(kind, detail)
 
 
+class _Onwards(soundfile.SoundFile):  # type: ignore[misc]
+    """soundfile seeks after each read if it may, and an MP3 decoder loses a few frames at each seek."""
+
+    def seekable(self) -> bool:
+        return False
+
+
 def files_in(paths: Sequence[Path]) -> list[str]:
     files = []
     for path in paths:
@@ -55,7 +62,7 @@ def opened(audio: str, *, is_command: bool = False) -> Iterator[Any]:
     if not is_command and not os.path.isfile(audio):
         raise Unusable("its audio is missing", audio)
     try:
-        with soundfile.SoundFile(io.BytesIO(_output_of(audio)) if is_command else os.fsencode(audio)) as file:
+        with _Onwards(io.BytesIO(_output_of(audio)) if is_command else os.fsencode(audio)) as file:
             if not 1000 <= file.samplerate <= 768_000:
                 raise ValueError(f"its rate is {file.samplerate} Hz")
             yield file
