@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import gc
+import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from types import FrameType
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from onward.loop.passes import Onlooker
 from onward.record.journal import Journal
 
 _KINDS = {Optimizer: "optimizer", LRScheduler: "scheduler", torch.amp.GradScaler: "gradient scaler"}
+_DEEPEST, _WIDEST, _MOST_IN_A_LEVEL = 3, 200, 5000
 _RUNTIME = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), name) for name in ("loop", "run.py"))
 
 
@@ -35,56 +37,58 @@ def _variables() -> dict[str, Any]:
     return found | {f"self.{name}": one for name, one in owner.items()}
 
 
-def _within(roots: Iterable[Any], depth: int = 4) -> set[int]:
-    """A wrapper, such as `SequentialLR`, saves what it holds."""
-    level, seen = list(roots), set[int]()
-    for _ in range(depth):
-        seen.update(map(id, level))
-        held = [one for one in gc.get_referents(*level) if id(one) not in seen]
-        level = [one for one in held if issubclass(type(one), (dict, list, tuple, *_KINDS)) or _has_state(one)]
-    return seen | set(map(id, level))
+def _held_by(owner: Any) -> Collection[Any]:
+    kind = type(owner)
+    if kind in (dict, list, tuple):
+        return (owner.values() if kind is dict else owner) if len(owner) <= _WIDEST else ()
+    if not issubclass(kind, (type, ModuleType, FunctionType)):
+        with suppress(AttributeError, TypeError):
+            return _held_by(object.__getattribute__(owner, "__dict__"))  # which runs none of its code
+    return ()
+
+
+def _within(roots: Iterable[Any], *, saved: bool = False) -> dict[int, Any]:
+    """A few levels only: asking the garbage collector would take longer than a restart does.
+
+    With `saved`, it is what their states cover, as `SequentialLR`'s does its parts but not its optimizer.
+    """
+    found = level = {id(one): one for one in roots}
+    for _ in range(_DEEPEST):
+        pairs = ((owner, one) for owner in level.values() for one in _held_by(owner) if id(one) not in found)
+        level = {
+            id(one): one
+            for owner, one in itertools.islice(pairs, _MOST_IN_A_LEVEL)
+            if not (saved and issubclass(type(owner), LRScheduler) and issubclass(type(one), Optimizer))
+        }
+        found = found | level
+    return found
 
 
 def _has_state(value: Any) -> bool:
     return callable(getattr(type(value), "state_dict", None))
 
 
-def _helpers(tracked: Tracked) -> Iterator[tuple[str, Any]]:
-    """Optimizers of tracked parameters, their schedulers, and scalers, wherever they are held."""
-    kinds, waiting = dict[type, str](_KINDS.items()), list[type](_KINDS)
-    while waiting:
-        subclass: type
-        for subclass in type.__subclasses__(parent := waiting.pop()):
-            kinds[subclass] = kinds[parent]
-            waiting.append(subclass)
-    parameters = set(map(id, tracked.parameters().values()))
-    targets = [adapter.target for adapter in tracked.adapters.values()]
-    covered = set(map(id, targets))
-    if not (others := [one for one in gc.get_objects() if type(one) in kinds and id(one) not in covered]):
-        return
-    covered, schedulers = _within(targets), tracked.of_kind("scheduler")
-    # A scheduler holds its optimizer, but does not save it.
-    covered -= {id(one.optimizer) for one in schedulers if hasattr(one, "optimizer")} - set(map(id, targets))
+def helpers(tracked: Tracked) -> dict[str, Any]:
+    """Optimizers of tracked parameters, their schedulers, and scalers, by names such as "the scheduler `decay`"."""
+    variables, found, targets = _variables(), {}, [adapter.target for adapter in tracked.adapters.values()]
+    others = [one for one in _within(variables.values()).values() if issubclass(type(one), tuple(_KINDS))]
+    if not set(map(id, others)) - set(map(id, targets)):
+        return {}
+    covered, parameters = _within(targets, saved=True), set(map(id, tracked.parameters().values()))
+    names = {id(one): f" `{name}`" for name, one in variables.items()}
     for one in others:
         groups = getattr(getattr(one, "optimizer", one), "param_groups", ())
         ours = any(id(parameter) in parameters for group in groups for parameter in group["params"])
         if id(one) not in covered and (one.is_enabled() if isinstance(one, torch.amp.GradScaler) else ours):
-            yield kinds[type(one)], one
-
-
-def helpers(tracked: Tracked) -> dict[str, Any]:
-    """By a description such as "the scheduler `decay` (StepLR)"."""
-    if not any(True for _ in _helpers(tracked)):
-        return {}
-    gc.collect()  # it may be left over from an earlier cell of a notebook
-    names = {id(one): f" `{name}`" for name, one in _variables().items()}
-    return {f"the {kind}{names.get(id(one), '')} ({type(one).__name__})": one for kind, one in _helpers(tracked)}
+            kind = next(word for base, word in _KINDS.items() if isinstance(one, base))
+            found[f"the {kind}{names.get(id(one), '')} ({type(one).__name__})"] = one
+    return found
 
 
 def everything(tracked: Tracked) -> dict[str, Any]:
     """Also the models, generators and tables of tensors that the script's variables name."""
     found, targets = helpers(tracked), [adapter.target for adapter in tracked.adapters.values()]
-    covered = _within(targets) | set(map(id, found.values()))
+    covered = set(_within(targets, saved=True)) | set(map(id, found.values()))
     covered |= {id(part) for adapter in tracked.modules for part in adapter.target.modules()}
     for name, one in _variables().items():
         kind = type(one)
