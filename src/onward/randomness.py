@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
+from onward.twisters import NumpyGlobal, PythonGlobal
+
 GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_MT19937_BYTES = 624 * 4 + 4
 
 
 def seed(n: int) -> None:
@@ -28,36 +27,7 @@ def derive(*parts: int | str) -> int:
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
 
 
-class _NumpyGlobal:
-    """NumPy's global generator. Its own accessors take 70 µs, too slow for each step, so this reads its memory."""
-
-    def __init__(self) -> None:
-        self._raw = b""
-        self._state: Any = None
-
-    @staticmethod
-    def _address() -> int | None:
-        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        return bits.ctypes.state_address if type(bits) is np.random.MT19937 else None
-
-    def get(self) -> Any:
-        address = self._address()
-        raw = ctypes.string_at(address, _MT19937_BYTES) if address else b""
-        # A normal draw can use up a cached Gaussian and leave that memory as it was.
-        if not raw or raw != self._raw or self._state["has_gauss"]:
-            self._raw, self._state = raw, np.random.get_state(legacy=False)
-        return self._state
-
-    def set(self, state: Any) -> None:
-        address = self._address()
-        if address and self._raw and state is self._state and not state["has_gauss"]:
-            np.random.seed(0)  # drops a cached Gaussian
-            ctypes.memmove(address, self._raw, _MT19937_BYTES)
-        else:
-            np.random.set_state(state)
-
-
-_numpy = _NumpyGlobal()
+_python, _numpy = PythonGlobal(), NumpyGlobal()
 _mps_in_use = False
 
 
@@ -68,7 +38,7 @@ def note_devices(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def capture_host() -> dict[str, Any]:
-    return {"python": random.getstate(), "numpy": _numpy.get(), "torch": torch.get_rng_state()}
+    return {"python": _python.get(), "numpy": _numpy.get(), "torch": torch.default_generator.get_state()}
 
 
 def capture() -> dict[str, Any]:
@@ -82,9 +52,9 @@ def capture() -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any]) -> None:
-    random.setstate(state["python"])
+    _python.set(state["python"])
     _numpy.set(state["numpy"])
-    torch.set_rng_state(state["torch"])
+    torch.default_generator.set_state(state["torch"])
     if "cuda" in state and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"])
     if "mps" in state and torch.backends.mps.is_available():
@@ -126,13 +96,16 @@ def reseed(generators: Sequence[Any], value: int) -> None:
             generator.seed(own % 2**32)
 
 
-@contextmanager
-def preserved(generators: Sequence[Any] = ()) -> Iterator[None]:
+class Preserved:
     """Whatever is drawn or seeded on the host inside the block is undone after it."""
-    host, owned = capture_host(), [state_of(generator) for generator in generators]
-    try:
-        yield
-    finally:
-        restore(host)
-        for generator, state in zip(generators, owned, strict=True):
+
+    def __init__(self, generators: Sequence[Any] = ()) -> None:
+        self._generators = generators
+
+    def __enter__(self) -> None:
+        self._host, self._owned = capture_host(), list(map(state_of, self._generators))
+
+    def __exit__(self, *_: object) -> None:
+        restore(self._host)
+        for generator, state in zip(self._generators, self._owned, strict=True):
             set_state_of(generator, state)

@@ -22,7 +22,7 @@ except ImportError:
 
 def _storable(value: Any) -> bool:
     with suppress(UsageError):
-        Encoder(copy=False).encode(value, ("hyper_parameters",))
+        Encoder().encode(value, ("hyper_parameters",))
         return True
     return False
 

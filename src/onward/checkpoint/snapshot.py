@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.checkpoint import tensor_file
+from onward.checkpoint.staging import Staging
 from onward.checkpoint.tree import Encoder
 
 
@@ -25,17 +26,24 @@ class Snapshot:
 
     @classmethod
     def take(
-        cls, state: Any, facts: dict[str, Any], rank: int = 0, borrowed: Collection[Any] = (), *, live: bool = False
+        cls,
+        state: Any,
+        facts: dict[str, Any],
+        rank: int = 0,
+        borrowed: Collection[Any] = (),
+        *,
+        live: bool = False,
+        staging: Staging | None = None,
     ) -> Snapshot:
         """Tensors in `borrowed` are referred to and not copied: rank 0 holds the same."""
-        encoder = Encoder(borrowed=borrowed, live=live)
+        encoder = Encoder(borrowed=borrowed)
         text = json.dumps({"tree": encoder.encode(state), "offsets": encoder.offsets}, separators=(",", ":"))
-        part = part_name(rank)
+        part, tensors = part_name(rank), tensor_file.blocks(encoder.tensors)
         return cls(
             facts,
             {
                 f"{part}.json": tensor_file.Contents(text.encode()),
-                f"{part}.safetensors": tensor_file.blocks(encoder.tensors),
+                f"{part}.safetensors": tensors if live else (staging or Staging()).copy(tensors),
             },
             live,
         )

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 import xxhash
 
+from onward import pages
 from onward.record.layout import sync_file
 
 DTYPE_CODES = {
@@ -33,8 +35,13 @@ DTYPE_CODES = {
     torch.bool: "BOOL",
 }
 _BLOCK = 1 << 22
-_IN_CACHE = 1 << 19
+_READERS, _VIEWS_IN_A_READ = 4, 512
 _LARGEST_HEADER = 100_000_000
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided([flat.numel()], [1]).view(torch.uint8)  # one element is contiguous at any stride
 
 
 @dataclass(frozen=True)
@@ -43,14 +50,17 @@ class Contents:
 
     head: bytes
     tensors: Sequence[torch.Tensor] = ()
+    wait: Callable[[], None] = lambda: None
+    """Returns once the tensors have arrived from their device."""
 
     def __len__(self) -> int:
         return len(self.head) + sum(tensor.nbytes for tensor in self.tensors)
 
     def __iter__(self) -> Iterator[memoryview]:
+        self.wait()
         yield memoryview(self.head)
         for tensor in self.tensors:
-            yield tensor.cpu().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8).numpy().data
+            yield as_bytes(tensor.cpu()).numpy().data
 
 
 def blocks(tensors: Mapping[str, torch.Tensor]) -> Contents:
@@ -78,18 +88,36 @@ def read_whole(path: Path, expected: Mapping[str, Any]) -> dict[str, torch.Tenso
             return None
         digest.update(head + (text := file.read(length)))
         entries = [item for item in json.loads(text).items() if item[0] != "__metadata__"]
+        views = []
         for key, entry in sorted(entries, key=lambda item: item[1]["data_offsets"]):
             start, end = entry["data_offsets"]
             if (left := left - (end - start)) < 0:
                 return None
-            raw = torch.empty(end - start, dtype=torch.uint8, device="cpu")
-            view = raw.numpy().data
-            for offset in range(0, len(view), _IN_CACHE):
-                file.readinto(block := view[offset : offset + _IN_CACHE])
-                digest.update(block)
+            raw = pages.empty(end - start, torch.uint8)
+            views.append(raw.numpy().data)
             tensors[key] = raw.view(types[entry["dtype"]]).reshape(entry["shape"])
+        for view in _filled(file.fileno(), 8 + length, views):
+            digest.update(view)
         return tensors if not left and digest.hexdigest() == expected["xxh3_128"] else None
     return None
+
+
+def _filled(descriptor: int, offset: int, views: list[memoryview]) -> Iterator[memoryview]:
+    """Yields them in order, in pieces, while threads read on. A short read shows in the checksum."""
+    reads: list[tuple[int, list[memoryview]]] = [(offset, [])]
+    for piece in (view[start : start + _BLOCK] for view in views for start in range(0, len(view), _BLOCK)):
+        if offset - reads[-1][0] >= _BLOCK or len(reads[-1][1]) == _VIEWS_IN_A_READ:
+            reads.append((offset, []))
+        reads[-1][1].append(piece)
+        offset += len(piece)
+
+    def read(place: tuple[int, list[memoryview]]) -> list[memoryview]:
+        os.preadv(descriptor, place[1], place[0])
+        return place[1]
+
+    with ThreadPoolExecutor(min(_READERS, os.cpu_count() or 1), "onward-read") as pool:
+        for pieces in pool.map(read, reads) if len(reads) > 1 else map(read, reads):
+            yield from pieces
 
 
 def _batched(views: Iterable[memoryview]) -> Iterator[memoryview]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +61,11 @@ def flaw_of(tensor: torch.Tensor) -> str:
         return ""
     values = values.float() if values.element_size() == 1 else values
     return "NaN" if values.isnan().any() else "infinite" if values.isinf().any() else ""
+
+
+def _is_among(tensor: torch.Tensor, identities: Collection[Any]) -> bool:
+    ordinary = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return ordinary and tree.identity(tensor) in identities
 
 
 class Tracked:
@@ -192,9 +197,9 @@ class Tracked:
             if not is_lazy(tensor) and (tensor.is_floating_point() or tensor.is_complex())
         ]
 
-    def flaws(self) -> dict[str, str]:
-        """Weights, buffers and optimizer state that are not finite, by name."""
-        weights = self._weights()
+    def flaws(self, finite: Collection[Any] = ()) -> dict[str, str]:
+        """Weights, buffers and optimizer state that are not finite, by name. `finite` has identities to pass over."""
+        weights = [one for one in self._weights() if not (finite and _is_among(one[1], finite))]
         totals = sums([tensor for _, tensor, _ in weights])
         found = {
             name: flaw_of(tensor) for (name, tensor, _), t in zip(weights, totals, strict=True) if not math.isfinite(t)

@@ -17,7 +17,7 @@ import torch
 
 from onward import nested
 from onward.checkpoint import shards
-from onward.checkpoint.tensor_file import DTYPE_CODES
+from onward.checkpoint.tensor_file import DTYPE_CODES, as_bytes
 from onward.errors import UsageError
 
 DEEPEST = 100
@@ -41,14 +41,13 @@ def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 class Encoder:
-    """Copies each tensor to the host as it goes, so the result is a snapshot. With `live` it only refers to them."""
+    """Its `tensors` refer to the live ones."""
 
-    def __init__(self, *, borrowed: Collection[tuple[Any, ...]] = (), copy: bool = True, live: bool = False) -> None:
+    def __init__(self, *, borrowed: Collection[tuple[Any, ...]] = ()) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self.offsets: dict[str, list[int]] = {}
         self.byte_count = 0
         self._borrowed = borrowed
-        self._copy, self._live = copy, live
         self._seen: dict[tuple[Any, ...], tuple[str, torch.Tensor]] = {}
         self._keys: set[str] = set()
 
@@ -155,11 +154,7 @@ class Encoder:
         self._seen[same] = key, tensor  # holding it keeps its address from being reused
         if same not in self._borrowed:
             self.byte_count += tensor.nbytes
-            if self._copy:
-                held = tensor
-                if not self._live or tensor.dtype not in DTYPE_CODES:
-                    held = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
-                self.tensors[key] = held if held.dtype in DTYPE_CODES else held.reshape(-1).view(torch.uint8)
+            self.tensors[key] = tensor if tensor.dtype in DTYPE_CODES else as_bytes(tensor)
         return key
 
 

@@ -19,7 +19,7 @@ from onward.feed.indexed import CANARIES, REFERENCES, IndexedFeed, Planned
 
 
 def _digest(keys: list[Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(repr([inspection.key_of(key) for key in keys[:8]]).encode())
+    return xxhash.xxh3_64_hexdigest(repr(list(map(inspection.key_of, keys[:8]))).encode())
 
 
 class LoaderFeed(IndexedFeed):

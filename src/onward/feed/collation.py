@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 from onward import nested, randomness
 from onward.feed.failure import COLLATING, Failure
-from onward.feed.threads import one_thread
+from onward.feed.threads import OneThread
 
 Collate = Callable[[list[Any]], Any]
 
@@ -39,7 +39,7 @@ def seeded(collate: Collate, generators: Callable[[], Sequence[Any]], seed: int)
         return default_collate
 
     def collate_again(samples: list[Any]) -> Any:
-        with randomness.preserved(generators()), one_thread():
+        with randomness.Preserved(generators()), OneThread():
             randomness.seed_host(seed)
             randomness.reseed(generators(), seed)
             return collate(nested.clone(samples))  # some pad in place

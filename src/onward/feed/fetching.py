@@ -20,7 +20,7 @@ class Want(enum.Enum):
     MISFITS = enum.auto()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Ticket:
     keys: list[Any]
     seed: int

@@ -36,7 +36,7 @@ def unwrap(dataset: Any) -> tuple[Any, list[Any]]:
 
 def key_of(key: Any) -> str | None:
     """A sampler may yield any object. Only these can be recognised in a later epoch."""
-    if isinstance(key, str):
+    if type(key) is int or isinstance(key, str):
         return repr(key)
     if isinstance(key, tuple):
         parts = [key_of(part) for part in key]

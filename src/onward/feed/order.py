@@ -27,7 +27,7 @@ class SeededOrder(Iterator[list[Any]]):
         self._ready: deque[list[Any]] = deque()
 
     def _pull(self, skip: int, count: int) -> None:
-        with randomness.preserved(self._generators):
+        with randomness.Preserved(self._generators):
             if self._batches is None or self._states is None:
                 randomness.seed_host(self._seed)
                 randomness.reseed(self._generators, self._seed)

@@ -23,7 +23,7 @@ from onward import randomness, units
 from onward.feed import worker
 from onward.feed.base import Interrupted, Services
 from onward.feed.failure import NO_SLOT, Failure
-from onward.feed.threads import one_thread
+from onward.feed.threads import OneThread
 from onward.feed.worker import JOB, SLOT, TICKS, Identity, Work
 from onward.record.memory import sweep_shared
 
@@ -61,7 +61,7 @@ class InProcess:
 
     def __init__(self, work: Work, services: Services, loader: DataLoader[Any] | None) -> None:
         self._work, self._services = work, services
-        self._threads: Any = nullcontext if loader is None else one_thread
+        self._threads: Any = nullcontext if loader is None else OneThread
         self._device = _pin_device(loader)
         self._slot = NO_SLOT
 
@@ -76,7 +76,7 @@ class InProcess:
         if not job.done:
             self._slot = NO_SLOT
             try:
-                with randomness.preserved(getattr(self._work, "borrowed_generators", ())), self._threads():
+                with randomness.Preserved(getattr(self._work, "borrowed_generators", ())), self._threads():
                     job.result = _pinned(self._work(job.ticket, self._note), self._device)
             except Exception as error:
                 job.result = Failure.of(error, self._slot)

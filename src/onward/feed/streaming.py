@@ -213,7 +213,7 @@ class Streamer:
             for slot in sorted(misfits, reverse=True) if len(misfits) < len(samples) else ():
                 dropped.append((places.pop(slot), misfits[slot].reason))
                 del samples[slot]
-        with randomness.preserved(self._collate_generators) if self._collate_generators else nullcontext():
+        with randomness.Preserved(self._collate_generators) if self._collate_generators else nullcontext():
             randomness.reseed(
                 self._collate_generators, randomness.derive(self.seed, self.rank, ticket.lane, ticket.number)
             )

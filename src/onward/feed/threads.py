@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,27 +12,25 @@ import torch
 
 
 @cache
-def _native() -> Any:
-    try:
-        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-    except OSError:
-        return None
-    return library if hasattr(library, "omp_set_num_threads") else None
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
+def _setters() -> tuple[Callable[[int], Any], Callable[[int], Any]]:
     """`torch.set_num_threads` also empties oneDNN's kernel cache and changes how MKL splits work for good."""
-    threads, native = torch.get_num_threads(), _native()
-    if threads == 1:
-        yield
-        return
-    set_threads = native.omp_set_num_threads if native else torch.set_num_threads
-    set_mkl = getattr(native, "MKL_Set_Num_Threads_Local", lambda _: 0)
-    set_threads(1)
-    mkl_threads = set_mkl(1)
     try:
-        yield
-    finally:
-        set_mkl(mkl_threads)
-        set_threads(threads)
+        library = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+        return library.omp_set_num_threads, getattr(library, "MKL_Set_Num_Threads_Local", int)
+    except (OSError, AttributeError):
+        return torch.set_num_threads, int
+
+
+class OneThread:
+    def __enter__(self) -> None:
+        self._threads = torch.get_num_threads()
+        if self._threads > 1:
+            set_threads, set_mkl = _setters()
+            set_threads(1)
+            self._mkl_threads = set_mkl(1)
+
+    def __exit__(self, *_: object) -> None:
+        if self._threads > 1:
+            set_threads, set_mkl = _setters()
+            set_mkl(self._mkl_threads)
+            set_threads(self._threads)

@@ -52,6 +52,8 @@ class Buffers:
         return [_held_by(owner, field) for _, owner, field, _ in self._slots]
 
     def save(self) -> None:
+        if not self._slots and self._held is not None:
+            return
         live = self._live()
         if self._held is None or not all(map(operator.is_, live, self._held)):
             self._copy_all(live)
@@ -111,7 +113,7 @@ class Buffers:
 
     def magnitude(self, device: torch.device) -> torch.Tensor | None:
         """One number that is finite if they all are. It stays on the device."""
-        if not (buffers := list(self._changeable().values())):
+        if not self._checked or not (buffers := list(self._changeable().values())):
             return None
         return torch.stack([norm.to(device) for norm in torch._foreach_norm(buffers, 1)]).sum()
 

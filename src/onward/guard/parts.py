@@ -145,7 +145,10 @@ class Member:
         return self.delivery.label() if self.delivery else Label(f"the batch of step {step:,}")
 
     def parts(self, limit: Limit) -> list[Part]:
-        if not (self.dropped_samples or self.padded or limit.samples) or self.samples is None:
+        whole = not (self.dropped_samples or self.padded or limit.samples)
+        if whole and not self.dropped_pieces and not limit.halvings:
+            return [Part(self.batch, self.count or 1.0, self.number, self.count is not None)]
+        if whole or self.samples is None:
             return self.parts_of_batch(self.batch, self.count, limit, str(self.number))
         kept = [self.samples[slot] for slot in self.kept_slots()]
         if len(kept) == self.count and not self.padded and (self.split or len(kept) <= (limit.samples or 0)):

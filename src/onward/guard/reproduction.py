@@ -36,7 +36,7 @@ def leave(folder: Folder, batch: Any, random: Any, position: dict[str, int], dec
         return folder.reproductions / name
     state = {"random": random, "position": position}
     with suppress(UsageError):
-        measure = tree.Encoder(copy=False)
+        measure = tree.Encoder()
         measure.encode(batch, ("batch",))
         if measure.byte_count <= _LARGEST_BATCH:
             state["batch"] = batch

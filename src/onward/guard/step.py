@@ -12,7 +12,7 @@ import torch
 from onward.checkpoint.adapters.optimizer import OptimizerAdapter
 from onward.errors import UsageError
 from onward.feed.base import Delivery, Feed, Label
-from onward.guard import origin
+from onward.guard import gradients, origin
 from onward.guard.faults import Fault, Kind
 from onward.guard.parts import Member, Part, Split, joined_aux
 from onward.guard.recovery import Case, Recovery
@@ -184,7 +184,7 @@ class Guard:
         if callable(clip):
             clip(trial.parameters)
         elif clip and outcome.norm_tensor is not None:
-            _clip(trial.parameters, clip, outcome.norm_tensor)
+            gradients.clip(trial.parameters, clip, outcome.norm_tensor, outcome.norm)
         if trial.scaler is None:
             trial.optimizer.step()
         else:
@@ -207,11 +207,3 @@ class Guard:
                 shares = weights if summed else [weight / (sum(weights) or 1) for weight in weights]
                 by_member[member] = joined_aux(values, own_parts, shares)
         return by_member if case.grouped else by_member[0]
-
-
-def _clip(parameters: list[torch.Tensor], most: float, norm: torch.Tensor) -> None:
-    sparse = [p.grad for p in parameters if p.grad is not None and p.grad.is_sparse]
-    for gradient in sparse:
-        gradient.mul_((most / (norm + 1e-6)).clamp(max=1.0))
-    dense = [p for p in parameters if p.grad is not None and not p.grad.is_sparse] if sparse else parameters
-    torch.nn.utils.clip_grads_with_norm_(dense, most, norm)

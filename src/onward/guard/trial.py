@@ -14,6 +14,7 @@ import torch
 from onward.checkpoint import shards
 from onward.checkpoint.tracked import Tracked
 from onward.errors import Explained, UsageError
+from onward.guard import gradients
 from onward.guard.bounds import BoundsCheck
 from onward.guard.buffers import Buffers
 from onward.guard.faults import Fault, Kind, ruins_device
@@ -111,12 +112,14 @@ class Trial:
     def run(self, parts: list[Part], *, low_scale: bool = False) -> Outcome:
         """For all ranks together. If one rank fails, all get a fault."""
         bench, ranks = self._bench, self._bench.ranks
+        if ranks.world == 1 and len(parts) == 1:
+            return self._run_alone(parts[0], low_scale)
         divisors = self._divisors(parts)
         if bench.parallel.sharded:  # each pass is a collective, so all ranks make as many
             idle = ranks.highest([len(parts)])[0] - len(parts)
             parts, divisors = parts + parts[:1] * idle, divisors + [math.inf] * idle
         outcome, total = Outcome(weights=[1 / divisor for divisor in divisors]), None
-        self.optimizer.zero_grad()
+        gradients.clear(self.optimizer)
         for number, (part, divisor) in enumerate(zip(parts, divisors, strict=True), 1):
             last = number == len(parts)
             collective = ranks.world > 1 and (last or bench.parallel.sharded)
@@ -144,6 +147,18 @@ class Trial:
                         total = loss.detach() if total is None else total + loss.detach()
         if outcome.fault is None and total is not None:
             self._judge(outcome, total, low_scale)
+        return outcome
+
+    def _run_alone(self, part: Part, low_scale: bool) -> Outcome:
+        """The usual case, without the cost of the others."""
+        gradients.clear(self.optimizer)
+        try:
+            loss, aux = self._forward(part.batch)
+            self._backward(loss, low_scale)
+        except Exception as error:
+            return Outcome(_fault_of(error))
+        outcome = Outcome(aux=[aux], weights=[1.0])
+        self._judge(outcome, loss.detach(), low_scale)
         return outcome
 
     def probe(self, parts: list[Part], *, backward: bool = True) -> Outcome:
@@ -175,12 +190,8 @@ class Trial:
     def _catching(self, outcome: Outcome, *, collective: bool = False) -> Iterator[None]:
         try:
             yield
-        except (Explained, PeerLost):
-            raise
         except Exception as error:
-            if ruins_device(error):
-                raise
-            outcome.fault = Fault.of(error)
+            outcome.fault = _fault_of(error)
             if collective:
                 raise RanksOutOfStep(outcome.fault) from error
 
@@ -190,12 +201,10 @@ class Trial:
         loss.backward()
 
     def _judge(self, outcome: Outcome, loss: torch.Tensor, low_scale: bool) -> None:
-        gradients = [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
         if self.scaler is not None and not low_scale:
             self.scaler.unscale_(self.optimizer)
-        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
         # The norm overflows before an optimizer's squares do, so it also catches gradients that are merely huge.
-        norm = outcome.norm_tensor = torch.nn.utils.get_total_norm(dense)
+        norm = outcome.norm_tensor = gradients.norm_of(self.parameters)
         norm = norm.full_tensor() if shards.is_distributed(norm) else norm  # type: ignore[attr-defined]
         if self.scaler is not None and low_scale:
             norm = (norm / self._bench.min_scale).square().sqrt()
@@ -214,6 +223,12 @@ class Trial:
             outcome.fault = Fault(Kind.NON_FINITE, flaw)
         elif not math.isfinite(outcome.norm):
             outcome.fault = Fault(Kind.NON_FINITE, f"gives {_a(outcome.norm)} gradient", in_gradient=True)
+
+
+def _fault_of(error: Exception) -> Fault:
+    if isinstance(error, Explained | PeerLost) or ruins_device(error):
+        raise error
+    return Fault.of(error)
 
 
 def _a(value: float) -> str:

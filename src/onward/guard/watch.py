@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 from onward import units
@@ -97,9 +98,10 @@ class Watch:
         onset = self.trends[call].onset(step if since is None else since)
         self.trouble = Trouble(step, min(self._ranks.gather(onset)), what)
 
-    def check_weights(self, step: int) -> bool:
+    def check_weights(self, step: int, finite: Collection[Any] = ()) -> bool:
         """Whether they are sound after `step` steps. If not, there is trouble."""
-        flaws = {name: flaw for found in self._ranks.gather(self._tracked.flaws()) for name, flaw in found.items()}
+        by_rank = self._ranks.gather(self._tracked.flaws(finite))
+        flaws = {name: flaw for found in by_rank for name, flaw in found.items()}
         if not flaws:
             self._sound_at = step
             return True

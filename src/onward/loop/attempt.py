@@ -117,6 +117,7 @@ class Attempt:
         self.watch = watch = Watch(tracked, course, policy, journal, ranks)
         saver = Saver(self._store, journal, metrics)
         self.keeper = keeper = Keeper(self._folder, settings, tracked, saver, metrics, services, watch, parallel)
+        self._stack.callback(keeper.staging.close)
         bench = Bench(tracked, Buffers(tracked), parallel, ranks, pulse, policy.min_scale)
         recovery = Recovery(bench, watch, quarantine, policy, journal, self._folder)
         recovery.position, recovery.replay = lambda: keeper.cursor.position._asdict(), replay

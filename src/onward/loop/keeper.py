@@ -13,6 +13,7 @@ from onward.checkpoint import edits, tree
 from onward.checkpoint.loading import Stored
 from onward.checkpoint.saver import Saver
 from onward.checkpoint.snapshot import Snapshot
+from onward.checkpoint.staging import Staging
 from onward.checkpoint.tracked import Tracked
 from onward.errors import Halt
 from onward.feed import inspection
@@ -75,7 +76,7 @@ class Keeper:
         self.moved = False
         """Whether anything has happened since the last snapshot."""
         self.expected_bytes = 0
-        self._memory = Memory()
+        self._memory, self.staging = Memory(), Staging()
         self._entry_random = randomness.capture()
         self._machine = recall.machine([p.device for p in tracked.parameters().values()], self._ranks.world)
         self._datasets: dict[int, dict[str, Any]] = {}
@@ -84,7 +85,7 @@ class Keeper:
     def enter(self) -> bool:
         """Returns whether this is a resume."""
         settings, services = self._settings, self._services
-        measure = tree.Encoder(copy=False)
+        measure = tree.Encoder()
         measure.encode({**self._tracked.capture(), "config": settings.config})
         self.expected_bytes = measure.byte_count
         stored, damage = recall.to_resume(self._folder, self._ranks)
@@ -210,7 +211,7 @@ class Keeper:
 
     def copy_fits(self) -> bool:
         need = max(self.saver.size, self.expected_bytes + self._tracked.expected_optimizer_bytes())
-        return need < _SURELY_FITS or self._memory.room()[0] > 1.1 * need
+        return need < _SURELY_FITS or self._memory.room()[0] + self.staging.spare_bytes > 1.1 * need
 
     def snapshot(self, reason: str, *, resumable: bool = True, live: bool = False) -> Snapshot:
         cursor, services, settings = self.cursor, self._services, self._settings
@@ -246,7 +247,9 @@ class Keeper:
         }
         state = {**self._tracked.capture(), "config": settings.config, "run": run}
         self.best_is_unsaved = False
-        return Snapshot.take(state, facts, self._ranks.rank, self._held_by_first_rank(), live=live)
+        return Snapshot.take(
+            state, facts, self._ranks.rank, self._held_by_first_rank(), live=live, staging=self.staging
+        )
 
     def at_milestone(self) -> bool:
         every = self._settings.keep_every
@@ -263,11 +266,22 @@ class Keeper:
         return {identity for name, (identity, signature) in own.items() if firsts[name] == signature}
 
     def save(self, reason: str, *, resumable: bool = True) -> None:
+        """If the weights are not sound, nothing is saved and the watch has trouble."""
         self._services.pulse.beat(Phase.SAVING)
-        asked = time.monotonic()
+        asked, step = time.monotonic(), self.cursor.step
+        self.saver.wait()
+        # A new snapshot displaces one that is unwritten. Otherwise the check can wait, and use what the copy saw.
+        if self._ranks.any(self.saver.behind) and not self._watch.check_weights(step):
+            return
         self.saver.clear_the_way()
         started, live = time.monotonic(), self._ranks.any(not self.copy_fits())
-        self.saver.submit(self.snapshot(reason, resumable=resumable, live=live), time.monotonic() - started)
+        if live:
+            self.staging.close()
+        snapshot = self.snapshot(reason, resumable=resumable, live=live)
+        if not self._watch.check_weights(step, () if live else self.staging.finite):
+            return
+        self.saver.submit(snapshot, time.monotonic() - started)
+        del snapshot
         if live:
             self._see_written(reason)
         if resumable:

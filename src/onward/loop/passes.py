@@ -130,8 +130,7 @@ class Passes:
         if news:
             quarantine.commit(ranks.gather(quarantine.news))
         if halting:
-            if self._watch.check_weights(cursor.step):  # this is still the safe point, so no step need be lost
-                keeper.save("halt")
+            keeper.save("halt")  # this is still the safe point, so no step need be lost
             raise Halt(max(ranks.gather(halt)))
         if any_interrupted:
             raise Interrupted

@@ -53,10 +53,11 @@ class SafePoint:
                 [self.signals.received, _REASONS.index(own), keeper.moved]
             )
             saving = bool(reason or (stop and (moved or keeper.saver.safe_step is None)))
-            checking = saving or (moved and watch.course.watches(keeper.cursor.step))
-            if not checking or watch.check_weights(keeper.cursor.step):
-                if saving:
-                    keeper.save(_REASONS[reason] or "signal")
+            if saving:
+                keeper.save(_REASONS[reason] or "signal")
+            elif moved and watch.course.watches(keeper.cursor.step):
+                watch.check_weights(keeper.cursor.step)
+            if watch.trouble is None:
                 if _REASONS[reason] == "crash":
                     keeper.saver.wait()
                 if stop:
