@@ -261,3 +261,25 @@ def test_the_originals_other_precisions_train_and_classify(precision):
     run("train", write_cifar(), "-depth", 8, "-precision", precision, "--max-steps", 1, "--no-supervise")
     assert onward.load("checkpoints")["model"]["fc.bias"].element_size() == (8 if precision == "double" else 4)
     assert len(run("classify", "checkpoints", write_photos(count=1)).out.splitlines()) == 12
+
+
+def _compiled(directory, steps):
+    flags = ["--depth", 8, "--batch-size", 8, "--n-threads", 0, "--precision", "single", "--no-supervise", "--compile"]
+    return run("train", "cifar", "--dir", directory, "--max-steps", steps, *flags).err
+
+
+def test_without_a_compiler_it_trains_uncompiled(monkeypatch, tmp_path):
+    write_cifar()
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    assert "goes on without it" in _compiled("run", 2)
+    assert "compile" not in onward.load("run").config
+
+
+@pytest.mark.slow
+def test_a_compiled_run_resumes_exactly():
+    write_cifar()
+    for directory, steps in (("whole", 6), ("parts", 4), ("parts", 6)):
+        _compiled(directory, steps)
+    assert onward.load("parts").config["compile"]
+    assert_equal(onward.load("parts")["model"], onward.load("whole")["model"])

@@ -78,6 +78,11 @@ def pick_device(gpu: int | None) -> torch.device:
     return torch.device("cpu")
 
 
+def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without waiting for a CUDA device. MPS might read the host's tensor after it has been freed."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 @dataclass(frozen=True)
 class Team:
     rank: int = 0

@@ -6,9 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from onward.recipes.arithmetic import dropout
 from onward.recipes.asr.audio import BINS
 from onward.recipes.asr.loss import mirrored
 from onward.recipes.asr.options import Settings
+from onward.recipes.common import sent
+from onward.recipes.lstm.layer import recur
 
 SUBSAMPLING = 3
 
@@ -20,9 +23,11 @@ def output_frames(frames: int) -> int:
 class _Frames:
     """Moves between time × utterance × channel and the list of real frames."""
 
-    def __init__(self, lengths: torch.Tensor, device: torch.device) -> None:
+    def __init__(self, lengths: torch.Tensor, device: torch.device, *, longest_first: bool = False) -> None:
         real = torch.arange(int(lengths.max()))[:, None] < lengths
-        self.shape, self._places = real.shape, real.flatten().nonzero()[:, 0].to(device)
+        order = lengths.argsort(descending=True, stable=True) if longest_first else torch.arange(len(lengths))
+        places = torch.arange(real.numel()).view(real.shape)[:, order][real[:, order]]
+        self.shape, self._places, self.sizes = real.shape, sent(places, device), real.sum(1).tolist()
 
     def listed(self, values: torch.Tensor) -> torch.Tensor:
         return values.flatten(0, 1).index_select(0, self._places)
@@ -33,15 +38,16 @@ class _Frames:
 
 
 def _convolved(layer: nn.Conv1d, values: torch.Tensor) -> torch.Tensor:
-    """As a channels-last picture with time down and utterances across, which needs no transposing."""
-    picture = values[None].permute(0, 3, 1, 2)
-    result = F.conv2d(picture, layer.weight[..., None], layer.bias, (layer.stride[0], 1), (1, 0))
-    return result[0].permute(1, 2, 0)
+    """Each utterance as a channels-last picture of one line, for which the backward pass is fastest."""
+    pictures = values.transpose(0, 1).contiguous()[:, None].permute(0, 3, 1, 2)
+    result = F.conv2d(pictures, layer.weight[:, :, None], layer.bias, (1, layer.stride[0]), (0, 1))
+    return result[:, :, 0].permute(2, 0, 1)
 
 
 class TdnnLstm(nn.Module):
-    def __init__(self, units: int, settings: Settings) -> None:
+    def __init__(self, units: int, settings: Settings, *, lstm: str = "torch") -> None:
         super().__init__()
+        self._compiled = lstm == "compiled"
         self._settings, width, layers = settings, settings.width, range(settings.layers)
         self.tdnn = nn.Sequential()
         for inputs, stride in ((BINS, 1), (width, 1), (width, SUBSAMPLING)):
@@ -56,21 +62,25 @@ class TdnnLstm(nn.Module):
         """Features are time × utterance × bin, padded with zeros. The lengths stay on the CPU."""
         frames, values = _Frames(lengths, features.device), features
         if self._settings.normalise:
-            loudness = features.sum((0, 2)) / (lengths.to(features.device) * BINS)
+            loudness = features.sum((0, 2)) / (sent(lengths, features.device) * BINS)
             values = frames.padded(frames.listed(features - loudness[:, None]) / 4)
         layers = list(self.tdnn)
         for convolution, norm in zip(layers[::3], layers[2::3], strict=True):
             assert isinstance(convolution, nn.Conv1d)
             if convolution.stride[0] > 1:
                 lengths = -(-lengths // SUBSAMPLING)
-                frames = _Frames(lengths, features.device)
+                frames = _Frames(lengths, features.device, longest_first=self._compiled)
             rows = norm(frames.listed(_convolved(convolution, values)).relu())
             values = frames.padded(rows)
+        numbers = torch.arange(len(rows), device=rows.device)[:, None]
+        mirror = frames.listed(mirrored(frames.padded(numbers), lengths))[:, 0]
         for number, (lstm, norm) in enumerate(zip(self.lstms, self.lstm_bnorms, strict=True)):
-            outputs = lstm(values)[0]
+            outputs = self._recur(lstm, rows, frames)
             if self.reverse_lstms:
-                backwards = self.reverse_lstms[number](mirrored(values, lengths))[0]
-                outputs = torch.cat([outputs, mirrored(backwards, lengths)], 2)
-            rows = rows + F.dropout(norm(frames.listed(outputs)), self._settings.dropout, self.training)
-            values = frames.padded(rows)
-        return self.linear(values).log_softmax(2), lengths
+                backwards = self._recur(self.reverse_lstms[number], rows.index_select(0, mirror), frames)
+                outputs = torch.cat([outputs, backwards.index_select(0, mirror)], 1)
+            rows = rows + dropout(norm(outputs), self._settings.dropout if self.training else 0)
+        return self.linear(frames.padded(rows)).log_softmax(2), lengths
+
+    def _recur(self, lstm: nn.Module, rows: torch.Tensor, frames: _Frames) -> torch.Tensor:
+        return recur(lstm, rows, frames.sizes)[0] if self._compiled else frames.listed(lstm(frames.padded(rows))[0])

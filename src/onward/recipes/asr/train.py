@@ -31,8 +31,10 @@ from onward.recipes.common import (
     note,
     pick_device,
     run_directory,
+    sent,
     steps_in,
 )
+from onward.recipes.lstm import building
 
 _CLIP = 5.0
 _FEWEST_STEPS, _MOST_EPOCHS = 2000, 100
@@ -51,7 +53,7 @@ def train(options: Train) -> None:
         )
     prepared = prepared_from(options, language)  # before the ranks meet, since it may outlast their patience
     with joined(device) as team:
-        _train(options, prepared, device, team)
+        _train(options, prepared, device, team, building.choose(device, earlier and earlier.config))
 
 
 def _agrees(language: Language, options: Train) -> bool:
@@ -82,7 +84,7 @@ def _validate(model: TdnnLstm, prepared: Prepared, seconds: float, team: Team) -
     return {"val_loss": mean, "val_per" if language.phones else "val_wer": 100 * errors / words}
 
 
-def _train(options: Train, prepared: Prepared, device: torch.device, team: Team) -> None:
+def _train(options: Train, prepared: Prepared, device: torch.device, team: Team, lstm: str) -> None:
     directory, settings = run_directory(options.directory), options.settings
     spec_augment = (options.spec_aug_time_warp_factor, settings.longest_mask) if options.enable_spec_aug else None
     frames = [one.stored.frames for one in prepared.train]
@@ -97,7 +99,7 @@ def _train(options: Train, prepared: Prepared, device: torch.device, team: Team)
     loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=batches.collate, num_workers=options.num_workers)
 
     onward.seed(options.seed + team.rank)  # DDP copies the first rank's weights; dropout should differ
-    model = TdnnLstm(len(prepared.language.units), settings).to(device)
+    model = TdnnLstm(len(prepared.language.units), settings, lstm=lstm).to(device)
     network = team.wrap(model)
     optimizer = torch.optim.AdamW(
         model.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=device.type != "mps"
@@ -108,7 +110,7 @@ def _train(options: Train, prepared: Prepared, device: torch.device, team: Team)
         note("The original's settings are made for hundreds of hours of speech. With less, try --preset small.")
 
     def loss_fn(batch: batches.Batch) -> Any:
-        scores, lengths = network(batch.features.to(device), batch.lengths)
+        scores, lengths = network(sent(batch.features, device), batch.lengths)
         return loss.losses(scores, lengths, batch.targets).sum(), lengths.sum()
 
     tracked = {"model": model, "optimizer": optimizer, "state": state, "language": Record(asdict(prepared.language))}
@@ -122,6 +124,7 @@ def _train(options: Train, prepared: Prepared, device: torch.device, team: Team)
         "noises": len(prepared.noises),
         "milestone": arguments["keep_every"],
         **asdict(settings),
+        **building.for_config(lstm),
         "longest_utterance": max(frames) / FRAMES_A_SECOND,
     }
     best = "min:val_loss" if prepared.dev else None

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from onward import nested
+from onward.recipes.lstm.layer import recur
 
 Hidden = list[Any]
 
@@ -39,8 +40,9 @@ def _recurrent(kind: str, inputs: int, width: int) -> nn.Module:
 
 
 class CharRNN(nn.Module):
-    def __init__(self, vocabulary_size: int, shape: Shape) -> None:
+    def __init__(self, vocabulary_size: int, shape: Shape, *, lstm: str = "torch") -> None:
         super().__init__()
+        self._compiled = lstm == "compiled"
         widths = [shape.wordvec_size] + [shape.rnn_size] * (shape.num_layers - 1)
         self.embedding = nn.Embedding(vocabulary_size, shape.wordvec_size)
         # Single layers, since the dropout inside cuDNN's stacked ones has a state that cannot be saved.
@@ -51,11 +53,23 @@ class CharRNN(nn.Module):
         self.dropout = nn.Dropout(shape.dropout)
         self.output = nn.Linear(shape.rnn_size, vocabulary_size)
 
+    def _recur(self, rnn: nn.Module, ids: torch.Tensor, below: torch.Tensor | None, state: Any) -> Any:
+        sizes = [ids.shape[1]] * len(ids)
+        if below is None and self._compiled and self.embedding.num_embeddings < ids.numel():
+            rows, cells = recur(rnn, self.embedding.weight, sizes, state, ids.flatten())
+        else:
+            values = self.embedding(ids) if below is None else below
+            if not self._compiled:
+                return rnn(values, state)
+            rows, cells = recur(rnn, values.flatten(0, 1), sizes, state)
+        outputs = rows.view(*ids.shape, -1)
+        return outputs, (outputs.detach()[-1:], cells)
+
     def forward(self, ids: torch.Tensor, hidden: Hidden | None = None) -> tuple[torch.Tensor, Hidden]:
         """`ids` is time × stream. The state comes back detached, ready for the next window."""
-        values, after = self.embedding(ids), []
+        values, after = None, []
         for rnn, norm, state in zip(self.rnns, self.norms, hidden or [None] * len(self.rnns), strict=True):
-            values, state = rnn(values, state)
+            values, state = self._recur(rnn, ids, values, state)
             values = self.dropout(norm(values.flatten(0, 1)).view_as(values))
             after.append(nested.map_leaves(torch.Tensor.detach, state))
         return self.output(values), after

@@ -16,8 +16,9 @@ from onward.recipes.char_rnn import data, trained
 from onward.recipes.char_rnn.model import CharRNN, Shape
 from onward.recipes.char_rnn.options import DEFAULT_H5, Train
 from onward.recipes.char_rnn.schedule import Schedule, adam_epsilon
-from onward.recipes.common import Team, earlier_attempt, introduce, joined, note, pick_device, run_directory
+from onward.recipes.common import Team, earlier_attempt, introduce, joined, note, pick_device, run_directory, sent
 from onward.recipes.flags import picked
+from onward.recipes.lstm import building
 from onward.recipes.text.tokens import Vocabulary
 
 _STORED_FLAGS = (
@@ -43,7 +44,8 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
 
     onward.seed(options.seed + team.rank)  # DDP copies the first rank's weights; dropout should differ
     shape = picked(Shape, parent.config if options.init_from and parent else asdict(options))
-    model = CharRNN(len(corpus.vocabulary), shape)
+    lstm = building.choose(device, earlier and earlier.config) if shape.model_type == "lstm" else "torch"
+    model = CharRNN(len(corpus.vocabulary), shape, lstm=lstm)
     if parent and not earlier:
         model.adopt(parent["model"])
     model.to(device)
@@ -63,16 +65,16 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
     )
 
     def loss_fn(batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-        inputs, targets = (ids.to(device) for ids in batch)
+        inputs, targets = (sent(ids, device) for ids in batch)
         scores, state.hidden = network(inputs, state.hidden)
         return F.cross_entropy(scores.flatten(0, 1), targets.flatten())
 
     def clip(parameters: list[torch.Tensor]) -> None:
-        if options.grad_clip:
-            torch.nn.utils.clip_grad_value_(parameters, options.grad_clip)
+        for gradient in (one.grad for one in parameters if options.grad_clip and one.grad is not None):
+            gradient.clamp_(-options.grad_clip, options.grad_clip)
 
     tracked = {"model": model, "optimizer": optimizer, "state": state, "vocabulary": corpus.vocabulary}
-    config = _config(options, corpus, shape, first)
+    config = _config(options, corpus, shape, first) | building.for_config(lstm)
     with onward.Run(directory, tracked, best="min:val_loss", config=config, **options.for_run()) as run:
         for batch in run.steps(batches, steps):
             iteration, started = first + run.position.step + 1, time.perf_counter()

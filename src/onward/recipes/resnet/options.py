@@ -53,6 +53,7 @@ class Train(Training):
     cudnn: Annotated[
         Literal["deterministic", "default", "fastest"], Option(help="Only the first resumes exactly on a GPU.")
     ] = "deterministic"
+    compile: Annotated[bool, Option(help="Use torch.compile, with CUDA graphs on a GPU. It starts slowly.")] = False
     save: Annotated[Path | None, Option(help="The same as --dir.")] = None
     resume: Annotated[str, Option(help="A run's folder, or the original's with its latest.t7.")] = "none"
     seed: Annotated[int, Option("--seed", "--manual-seed", min=0, max=2**62)] = 0

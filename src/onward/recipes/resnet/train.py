@@ -21,9 +21,10 @@ from onward.recipes.common import (
     note,
     pick_device,
     run_directory,
+    sent,
     steps_in,
 )
-from onward.recipes.resnet import data, imported, sources, transforms
+from onward.recipes.resnet import compiling, data, imported, sources, transforms
 from onward.recipes.resnet.options import Train
 from onward.recipes.resnet.schedule import Schedule
 from onward.recipes.resnet.sources import RECIPE, Description, Source
@@ -109,7 +110,9 @@ def _train(options: Train, found: data.Data, viewer: Viewer, device: torch.devic
     half = torch.float16 if on_gpu else torch.bfloat16
     working = half if options.precision == "half" else working_type(options.precision, device)
     model: Any = source.description.build(source.weights)
-    network = team.wrap(model.to(device, stored_type, memory_format=torch.channels_last))
+    model.to(device, stored_type, memory_format=torch.channels_last)
+    compiled = options.compile and compiling.compile_in_place(model, device)
+    network = team.wrap(model)
     groups = [{"params": part.parameters()} for part in (model[:-1], model[-1])]
     optimizer = torch.optim.SGD(
         groups, schedule.lr, options.momentum, weight_decay=schedule.weight_decay,
@@ -124,7 +127,7 @@ def _train(options: Train, found: data.Data, viewer: Viewer, device: torch.devic
         note("The original's rate of 0.1 often undoes what a model has learnt. Consider --schedule one-cycle.")
 
     def loss_fn(batch: tuple[torch.Tensor, torch.Tensor]) -> Any:
-        images, labels = (part.to(device, non_blocking=True) for part in batch)
+        images, labels = (sent(part, device) for part in batch)
         images = augment(images, how).to(stored_type)
         with torch.autocast(device.type, working if working != torch.float32 else half, working != torch.float32):
             scores = network(images)
@@ -133,7 +136,8 @@ def _train(options: Train, found: data.Data, viewer: Viewer, device: torch.devic
     def validate(run: onward.Run, place: str) -> None:
         team.share_buffers(model)
         wrong = 100 * team.total(int(state.wrong), device) / max(1, team.total(state.seen, device))
-        state.errors, state.validated = viewer.errors(model, team), run.position.step
+        with compiling.eagerly(compiled):
+            state.errors, state.validated = viewer.errors(model, team), run.position.step
         run.log(train_error=wrong, **state.errors)
         note(f"{place}: training error = {wrong:.3f}%" + (f", {in_words(state.errors)}" if state.errors else ""))
         if state.errors and state.errors["top1_error"] < state.best.get("top1_error", 101):
@@ -147,6 +151,7 @@ def _train(options: Train, found: data.Data, viewer: Viewer, device: torch.devic
         "epochs_before": before,
         **asdict(schedule),
         **{name: getattr(options, name) for name in ("val_frac", "batch_size", "retrain", "precision", "image_size")},
+        **({"compile": True} if compiled else {}),
     }
     tracked["description"] = source.description.record()
     with onward.Run(directory, tracked, best="min:top1_error", config=config, **options.for_run()) as run:

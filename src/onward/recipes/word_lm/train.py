@@ -13,7 +13,17 @@ import torch
 import onward
 from onward import units
 from onward.recipes.arithmetic import working_type
-from onward.recipes.common import Team, earlier_attempt, introduce, joined, note, pick_device, run_directory, steps_in
+from onward.recipes.common import (
+    Team,
+    earlier_attempt,
+    introduce,
+    joined,
+    note,
+    pick_device,
+    run_directory,
+    sent,
+    steps_in,
+)
 from onward.recipes.text.tokens import Vocabulary
 from onward.recipes.word_lm import data
 from onward.recipes.word_lm.model import WordLM
@@ -58,7 +68,7 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
     _introduce(corpus, model, len(batches))
 
     def loss_fn(batch: tuple[torch.Tensor, torch.Tensor]) -> Any:
-        inputs, targets = (ids.to(device) for ids in batch)
+        inputs, targets = (sent(ids, device) for ids in batch)
         # The sum over time of the mean over streams. DDP divides by the number of ranks.
         loss, state.hidden = network(inputs, state.hidden, targets, team.size / streams)
         return loss
