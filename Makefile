@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint setup
+.PHONY: demo test test-all benchmarks lint setup
 
 demo: setup
 	$(BIN)/onward demo
@@ -11,6 +11,11 @@ test: setup
 
 test-all: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+BENCHMARKS := step_cost two_ranks checkpoint_cost recovery useful_share fault_table growth recipe_speed large_inputs recipe_scale
+
+benchmarks: setup
+	@for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || exit; done
 
 lint: setup
 	$(BIN)/ruff check .

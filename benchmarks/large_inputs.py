@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from measuring import run_measured, show
+from measuring import run_measured, show, sized
 
 ONWARD = (sys.executable, "-m", "onward")
 
@@ -16,13 +16,13 @@ ONWARD = (sys.executable, "-m", "onward")
 def repeat_to_a_gigabyte(path, text, ending=""):
     block = text.encode()
     with open(path, "wb") as file:
-        for _ in range(10**9 // len(block)):
+        for _ in range(sized(10**9 // len(block), 1)):
             file.write(block)
         file.write(ending.encode())
 
 
 def compare(title, command, peer, peer_name, rounds=2):
-    results = [(run_measured(*command), run_measured(*peer)) for _ in range(rounds)]
+    results = [(run_measured(*command), run_measured(*peer)) for _ in range(sized(rounds, 1))]
     peak = max(ours[1] for ours, _ in results)
     show(
         f"{title} (peak {peak:.0f} MB)", [ours[0] for ours, _ in results], [other[0] for _, other in results], peer_name
@@ -34,7 +34,7 @@ def python(code, *arguments):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(dir=".") as scratch:
+    with tempfile.TemporaryDirectory(dir=sized(".", None)) as scratch:
         big, small, run = (Path(scratch, name) for name in ("big", "small", "run"))
         error = "RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
         lines = (
@@ -61,7 +61,7 @@ if __name__ == "__main__":
         run.mkdir()
         (run / "journal.jsonl").write_text('{"event": "started", "time": 0, "step": 0}\n')
         with open(run / "metrics.jsonl", "w") as file:
-            for step in range(10**6):
+            for step in range(sized(10**6, 10)):
                 print(
                     json.dumps({"step": step, "epoch": 0, "time": step, "metrics": {"loss": 2 + math.sin(step)}}),
                     file=file,

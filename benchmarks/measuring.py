@@ -1,9 +1,23 @@
 """Timing something against a peer, in turns, so that both meet the same machine."""
 
+import multiprocessing
 import os
+import signal
 import statistics
 import subprocess
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+FORK = multiprocessing.get_context("fork")
+QUICK = bool(os.environ.get("QUICK"))
+"""Tiny sizes and one round. It shows that a benchmark runs, and its figures mean nothing."""
+
+
+def sized(full, quick):
+    return quick if QUICK else full
 
 
 def seconds(function):
@@ -12,16 +26,71 @@ def seconds(function):
     return time.perf_counter() - started
 
 
+def apart(function, *arguments):
+    """In a forked process, so that this one never starts torch's threads."""
+    with ProcessPoolExecutor(1, FORK) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def in_turns(rounds, **contenders):
     """Each contender returns its own time. The first round is a warm-up."""
-    times = [{name: contender() for name, contender in contenders.items()} for _ in range(rounds + 1)][1:]
+    times = [{name: contender() for name, contender in contenders.items()} for _ in range(sized(rounds + 1, 1))][
+        sized(1, 0) :
+    ]
     return {name: [one[name] for one in times] for name in contenders}
+
+
+def _train(loop, steps, took, folder):
+    os.chdir(folder)
+    log = os.open("log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1), os.dup2(log, 2)
+    count, started = 0, time.perf_counter()
+
+    def stepped():
+        nonlocal count, started
+        if (count := count + 1) % steps == 0:
+            took.value = (time.perf_counter() - started) / steps
+            signal.raise_signal(signal.SIGSTOP)
+            started = time.perf_counter()
+
+    loop(stepped)
+
+
+def loops_in_turns(rounds, steps, **loops):
+    """Seconds for each step. A loop trains without end in a process of its own, and calls its argument at each step.
+
+    After `steps` of them the whole process is frozen until its next turn, so its background work counts as its own.
+    """
+    with ExitStack() as stack:
+
+        def contender(loop):
+            took, folder = FORK.RawValue("d"), stack.enter_context(TemporaryDirectory())
+            process = FORK.Process(target=_train, args=(loop, sized(steps, 1), took, folder))
+
+            def wait():
+                if not os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]):
+                    raise RuntimeError(f"A loop ended early:\n{Path(folder, 'log').read_text()}")
+                return took.value
+
+            process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+            wait()
+            return lambda: os.kill(process.pid, signal.SIGCONT) or wait()
+
+        return in_turns(rounds, **{name: contender(loop) for name, loop in loops.items()})
+
+
+def middle_half(values):
+    """Or the whole range, of a few."""
+    low, _, high = statistics.quantiles(values) if len(values) > 8 else (min(values), 0, max(values))
+    return low, high
 
 
 def show(title, ours, peer, peer_name, unit="s", scale=1):
     ratios = [a / b for a, b in zip(ours, peer, strict=True)]
     own, other = (scale * statistics.median(times) for times in (ours, peer))
-    spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+    spread = "{:.3f} to {:.3f}".format(*middle_half(ratios))
     print(
         f"{title}: {own:.4g} {unit}; {peer_name}: {other:.4g} {unit}; ratio {statistics.median(ratios):.3f} ({spread})",
         flush=True,

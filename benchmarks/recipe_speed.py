@@ -1,14 +1,17 @@
-"""Each recipe's whole step, guard and checkpoints included, against idiomatic eager PyTorch."""
+"""Each recipe's whole step, with its loading, checks and checkpoints, against idiomatic eager PyTorch.
+
+    python benchmarks/recipe_speed.py [char-rnn] [word-lm] [resnet] [asr] [sampling]
+
+The peers get ready batches with no augmentation, and save nothing.
+"""
 
 import itertools
-import json
-import multiprocessing
 import os
 import random
+import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +19,10 @@ import torch
 import torch._dynamo  # any optimizer imports it, and this way each contender need not
 import torch.nn.functional as F
 from inputs import write_pictures, write_speech, write_text
-from measuring import in_turns, seconds, show
+from measuring import apart, loops_in_turns, seconds, show, sized
 from torch import nn
 
+import onward
 from onward.cli import main
 from onward.recipes.arithmetic import linear
 from onward.recipes.asr.model import TdnnLstm
@@ -27,52 +31,29 @@ from onward.recipes.char_rnn.model import CharRNN, Shape
 from onward.recipes.resnet.model import resnet
 from onward.recipes.text import sampling
 
-WARM_UP = 4
+IMAGES, CHARACTERS = sized((128, 2000), (2, 20))
+UTTERANCES, SECONDS = sized((16, 12), (2, 1))
 
 
-def apart(function, *arguments):
-    """In a process of its own, since a recipe tunes the allocator."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(function, *arguments).result()
+def recipe(arguments, stepped):
+    step = onward.Run.step
+    onward.Run.step = lambda *given, **options: stepped() or step(*given, **options)
+    sys.argv = ["onward", *map(str, arguments), "--dir", "run", "--no-supervise"]
+    main()
 
 
-def recipe(steps, *arguments):
-    for descriptor in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-    with tempfile.TemporaryDirectory() as folder:
-        sys.argv = [
-            "onward",
-            *map(str, arguments),
-            "--dir",
-            folder,
-            "--max-steps",
-            str(WARM_UP + steps + 1),
-            "--no-supervise",
-        ]
-        try:
-            main()
-        except SystemExit as ending:
-            assert not ending.code, arguments
-        times = [
-            one["time"]
-            for one in map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-            if "loss" in one["metrics"]
-        ]
-    return (times[-1] - times[WARM_UP]) / steps
-
-
-def plain(steps, make):
+def plain(make, dtype, stepped):
     parameters, optimizer, loss_fn = make()
-    for step in range(WARM_UP + steps):
-        if step == WARM_UP:
-            started = time.perf_counter()
+    while True:
+        stepped()
         optimizer.zero_grad()
-        loss = loss_fn()
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            loss = loss_fn()
         loss.backward()
-        nn.utils.clip_grad_norm_(parameters, 5.0)
+        if parameters:
+            nn.utils.clip_grad_norm_(parameters, 5.0)
         optimizer.step()
         loss.item()
-    return (time.perf_counter() - started) / steps
 
 
 def language_model(vocabulary, inputs, width, shape, optimizer):
@@ -86,29 +67,35 @@ def language_model(vocabulary, inputs, width, shape, optimizer):
 
 
 def pictures():
-    """With no augmentation, to the peer's advantage."""
     model = resnet(10, style="cifar", net_type="resnet", depth=20, shortcut="A")
-    images, labels = torch.randn(128, 3, 32, 32), torch.randint(10, (128,))
+    images, labels = torch.randn(IMAGES, 3, 32, 32), torch.randint(10, (IMAGES,))
     optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=1e-4, nesterov=True)
     return [], optimizer, lambda: F.cross_entropy(model(images), labels)
 
 
 def speech():
-    """icefall's forward pass on the same layers, with no loading and no padding."""
-    model, features, targets = TdnnLstm(9, Settings()), torch.randn(10, 80, 200), torch.randint(1, 9, (10, 12))
+    """icefall's forward pass on the same layers."""
+    model, features = TdnnLstm(9, Settings()), torch.randn(UTTERANCES, 80, 100 * SECONDS)
+    targets = torch.randint(1, 9, (UTTERANCES, 6 * SECONDS))
 
     def loss_fn():
         values = model.tdnn(features).permute(2, 0, 1)
         for lstm, norm in zip(model.lstms, model.lstm_bnorms, strict=True):
             values = values + F.dropout(norm(lstm(values)[0].permute(1, 2, 0)).permute(2, 0, 1), 0.2)
-        return F.ctc_loss(model.linear(values).log_softmax(2), targets, [67] * 10, [12] * 10, reduction="sum")
+        lengths = [len(values)] * UTTERANCES, [6 * SECONDS] * UTTERANCES
+        return F.ctc_loss(model.linear(values).log_softmax(2), targets, *lengths, reduction="sum")
 
     return list(model.parameters()), torch.optim.AdamW(model.parameters(), 1e-4), loss_fn
 
 
 def peak():
-    square = torch.randn(2048, 2048)
-    return 2 * 2048**3 / min(seconds(partial(one, square, square)) for one in (linear, torch.mm) for _ in range(5))
+    """The products of both libraries, of which the faster counts."""
+    square = torch.randn(sized((2048, 2048), (8, 8)))
+    return (
+        2
+        * len(square) ** 3
+        / min(seconds(partial(one, square, square)) for one in (linear, torch.mm) for _ in range(5))
+    )
 
 
 @torch.no_grad()
@@ -120,45 +107,68 @@ def sampled():
         torch.zeros(1, 1).long(),
     )
     started = time.perf_counter()
-    for _ in range(2000):
+    for _ in range(CHARACTERS):
         values, state = lstm(model.embedding(ids), state)
         ids = torch.multinomial((model.output(values[0]) / 0.8).softmax(1), 1)
     theirs = time.perf_counter() - started
     drawn = sampling.continuation(model, [0], 0.8, sampling.generator_for(0))
-    return seconds(lambda: list(itertools.islice(drawn, 2000))), theirs
+    return seconds(lambda: list(itertools.islice(drawn, CHARACTERS))), theirs
 
 
-def compare(title, steps, arguments, make, operations, most):
-    times = in_turns(2, ours=partial(apart, recipe, steps, *arguments), plain=partial(apart, plain, steps, make))
-    share = operations / sorted(times["ours"])[0] / most
-    show(f"{title} ({share:.0%} of the float32 peak)", times["ours"], times["plain"], "plain PyTorch", "ms", 1000)
+def compare(title, rounds, steps, arguments, make, operations=0, dtype=None, **more):
+    loops = {name: partial(recipe, [*arguments, *flags]) for name, flags in {"ours": [], **more}.items()}
+    times = loops_in_turns(rounds, steps, plain=partial(plain, make, dtype), **loops)
+    show(title, times["ours"], times["plain"], "plain PyTorch", "ms", 1000)
+    for name in more:
+        show(f"  {name}", times[name], times["plain"], "plain PyTorch", "ms", 1000)
+    if operations:
+        most, own = apart(peak), operations / statistics.median(times["ours"])
+        print(f"  the plain model's arithmetic in that time is {own / most:.0%} of the peak, {most / 1e9:.0f} GFLOPS")
+
+
+def characters(folder):
+    (letters := folder / "letters.txt").write_text("".join(random.choices(list(map(chr, range(48, 113))), k=400_000)))
+    make = partial(language_model, 65, 64, 128, (51, 50), torch.optim.Adam)
+    compare("char-rnn", 30, 10, ["char-rnn", "train", letters], make, 6 * 237_696 * 2500)
+
+
+def words(folder):
+    arguments = ["word-lm", "train", write_text(folder, 400_000, 10_000), "--precision"]
+    make = partial(language_model, 10_000, 200, 200, (21, 20), partial(torch.optim.SGD, lr=1))
+    compare("word-lm", 15, 5, [*arguments, "single"], make, 6 * 2_640_000 * 400)
+    compare("word-lm, both in bfloat16", 15, 5, [*arguments, "bfloat16"], make, dtype=torch.bfloat16)
+
+
+def images(folder):
+    arguments = [
+        "resnet",
+        "train",
+        write_pictures(folder, 20 * IMAGES),
+        "--batch-size",
+        IMAGES,
+        "--n-threads",
+        0,
+        "--precision",
+    ]
+    compare("resnet", 12, 2, [*arguments, "single"], pictures, 6 * 40_550_000 * IMAGES)
+    compare("resnet, both in bfloat16", 12, 2, [*arguments, "bfloat16"], pictures, dtype=torch.bfloat16)
+
+
+def utterances(folder):
+    """All of one length, so that no time is won on padding."""
+    corpus = write_speech(folder, 12 * UTTERANCES, SECONDS, spread=0)
+    arguments = ["asr", "train", corpus, "--no-perturb-speed", "--dev-frac", 0, "--num-workers", 0]
+    arguments += ["--max-duration", UTTERANCES * (SECONDS + 0.1)]
+    compare("asr", 6, 1, arguments, speech, 6 * (870_000 + 10_755_000 // 3) * UTTERANCES * SECONDS * 100)
+
+
+def draws(_):
+    show("Sampling 2,000 characters", *zip(*(apart(sampled) for _ in range(3)), strict=True), "an nn.LSTM loop")
 
 
 if __name__ == "__main__":
-    most = apart(peak)
-    print(f"The float32 peak of matrix products here: {most / 1e9:.0f} GFLOPS")
+    parts = {"char-rnn": characters, "word-lm": words, "resnet": images, "asr": utterances, "sampling": draws}
     with tempfile.TemporaryDirectory() as scratch:
-        folder, os.environ["XDG_CACHE_HOME"] = Path(scratch), scratch
-        (letters := folder / "letters.txt").write_text(
-            "".join(random.choices(list(map(chr, range(48, 113))), k=400_000))
-        )
-        make = partial(language_model, 65, 64, 128, (51, 50), torch.optim.Adam)
-        compare("char-rnn", 50, ["char-rnn", "train", letters, "--val-batches", 1], make, 6 * 237_696 * 2500, most)
-        words = ["word-lm", "train", write_text(folder, 400_000, 10_000), "--val-words", 100, "--precision"]
-        images = ["resnet", "train", write_pictures(folder, 512), "--batch-size", 128, "--n-threads", 0, "--precision"]
-        make = partial(language_model, 10_000, 200, 200, (21, 20), partial(torch.optim.SGD, lr=1))
-        for precision in ("single", "auto"):
-            compare(f"word-lm, {precision}", 40, [*words, precision], make, 6 * 2_640_000 * 400, most)
-            compare(f"resnet, {precision}", 8, [*images, precision], pictures, 6 * 40_550_000 * 128, most)
-        corpus = [
-            write_speech(folder, 200, spread=0),
-            "--max-duration",
-            20,
-            "--no-perturb-speed",
-            "--dev-frac",
-            0,
-            "--num-workers",
-            0,
-        ]
-        compare("asr", 6, ["asr", "train", *corpus], speech, 6 * (870_000 * 2000 + 10_755_000 * 670), most)
-    show("Sampling 2,000 characters", *zip(*(apart(sampled) for _ in range(3)), strict=True), "an nn.LSTM loop")
+        os.environ["XDG_CACHE_HOME"] = scratch
+        for name in sys.argv[1:] or parts:
+            parts[name](Path(scratch))

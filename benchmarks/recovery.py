@@ -1,4 +1,4 @@
-"""How long it takes to get going again. The second peer needs `pip install ".[benchmarks]"`."""
+"""How long it takes to get going again."""
 
 import itertools
 import subprocess
@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import torch
-from measuring import in_turns, show
+from measuring import in_turns, show, sized
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -18,7 +18,7 @@ CRASHING = """
 import os, sys, time, torch, onward
 model = torch.nn.Linear(8, 1)
 with onward.Run("run", dict(model=model, optimizer=torch.optim.Adam(model.parameters())), every=1) as run:
-    for batch in run.steps([torch.ones(8)], 100):
+    for batch in run.steps([torch.ones(8)], int(sys.argv[1])):
         run.step(lambda one: model(one).sum(), batch)
         print(time.time(), flush=True)
         time.sleep(0.02)
@@ -34,7 +34,11 @@ def crash_to_step(*launcher):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(CRASHING)
         done = subprocess.run(
-            [sys.executable, "-m", *launcher, "train.py"], cwd=folder, capture_output=True, text=True, check=True
+            [sys.executable, "-m", *launcher, "train.py", sized("100", "41")],
+            cwd=folder,
+            capture_output=True,
+            text=True,
+            check=True,
         )
     lines = [line.split() for line in done.stdout.splitlines()]
     return [float(after[0]) - float(before[1]) for before, after in itertools.pairwise(lines) if before[0] == "crash"][

@@ -21,6 +21,7 @@ from pathlib import Path
 
 import psutil
 from inputs import write_pictures, write_speech, write_text
+from measuring import sized
 
 from onward.drill import drill, faults
 from onward.drill.comparison import first_difference
@@ -28,7 +29,7 @@ from onward.drill.ground import ground
 from onward.record.drilling import Blow, Plan
 from onward.record.pulse import read_pulses
 
-STEPS, BLOWS = 120, 12
+STEPS, BLOWS = sized((120, 12), (30, 2))
 
 
 def commands(folder):
@@ -101,7 +102,7 @@ def main(minutes):
             places = {name: stack.enter_context(ground(line)) for name, line in commands(Path(scratch)).items()}
             calm = {name: drill.undisturbed(place, plan) for name, place in places.items()}
             tallies, seed = {name: Counter() for name in places}, 0
-            while time.monotonic() < deadline:
+            while sized(time.monotonic() < deadline, not seed):
                 name = list(places)[seed % len(places)]
                 one_round(places[name], calm[name], plan, seed, tallies[name])
                 seed += 1

@@ -1,10 +1,13 @@
 """The code in the README and the docs runs."""
 
-import itertools
+import json
 import os
 import re
 import shlex
 import shutil
+import socket
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,13 +19,12 @@ from test_asr import write_corpus, write_lm
 from test_resnet import write_cifar, write_photos
 from test_word_lm import write_corpus as write_book
 from training import status
-from typer.main import get_command
 
 import onward
-from onward.cli.app import app
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 BRIEFLY = {
     "char-rnn": "-rnn_size 8 -batch_size 4 -seq_length 5",
@@ -122,18 +124,120 @@ def _lay_out_what_the_pages_name(page):
         Forked(_execute, blocks("README.md", "python")[0]).ok()
 
 
-@pytest.mark.parametrize("page", [name for name in PAGES if blocks(name, "sh")])
+def lines_of(page):
+    return [line.partition("  #")[0].strip() for block in blocks(page, "sh") for line in block.splitlines()]
+
+
+def _is_a_plain_command(line):
+    return line.startswith("onward ") and " -- " not in line
+
+
+@pytest.mark.parametrize("page", [name for name in PAGES if any(map(_is_a_plain_command, lines_of(name)))])
 def test_the_commands(page, hub):
-    """Training is cut short. What launches a script is only parsed here, and is run by its own tests."""
+    """Training is cut short."""
     _lay_out_what_the_pages_name(page)
-    for line in itertools.chain.from_iterable(map(str.splitlines, blocks(page, "sh"))):
-        words = shlex.split(line, comments=True)
-        if words[0] != "onward":
-            assert all((ROOT / word).exists() for word in words if word.startswith("benchmarks/"))
-        elif "--" in words:
-            get_command(app).commands[words[1]].make_context(words[1], words[2:])
-        else:
-            for name in filter(re.compile("timm/").match, words):
-                hub(name)
-            brief = f"--max-steps 1 --no-supervise {BRIEFLY[words[1]]}" if words[2:3] == ["train"] else ""
-            cli(*words[1:], *brief.split()).ok()
+    for words in map(shlex.split, filter(_is_a_plain_command, lines_of(page))):
+        for name in filter(re.compile("timm/").match, words):
+            hub(name)
+        brief = f"--max-steps 1 --no-supervise {BRIEFLY[words[1]]}" if words[2:3] == ["train"] else ""
+        cli(*words[1:], *brief.split()).ok()
+
+
+def start(line):
+    """In a real shell, with the environment that runs these tests."""
+    environment = os.environ | {"PATH": f"{os.getcwd()}:{BIN}:{os.environ['PATH']}", "QUICK": "1"}
+    environment.pop("PYTEST_XDIST_WORKER", None)
+    return subprocess.Popen(
+        ["bash", "-eo", "pipefail", "-c", line.replace(".venv/bin", str(BIN))], env=environment, text=True,
+        stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+    )  # fmt: skip
+
+
+def shell(line, codes=(0,)):
+    process = start(line)
+    output = process.communicate()[0]
+    assert process.returncode in codes, output
+    return output
+
+
+def make(line, *variables):
+    return shell(f"{line} -C {ROOT} --assume-old=setup BIN={BIN} {shlex.join(variables)}")
+
+
+def supervised(line):
+    shell(line)
+    assert status("runs/first")["state"] == "finished"
+
+
+def drilled(line):
+    output = shell(line.replace(" -- ", " --steps 12 -- "))
+    assert len(re.findall(r"yes +yes", output)) == 10, output  # this script has no worker to kill
+
+
+def on_ranks(line):
+    """Two ranks stand for eight, and loopback for the first node."""
+    script = (ROOT / "examples/parallel.py").read_text()
+    Path("train.py").write_text(script.replace("run.epochs(10)", "run.epochs(1)"))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    line = line.replace("first-node:29400", f"127.0.0.1:{port}").replace("torchrun", f"torchrun --master-port {port}")
+    machines = 2 if "--nnodes" in line else 1
+    for process in [start(line.replace(" 8", f" {2 // machines}").replace(" 4", " 2")) for _ in range(machines)]:
+        output = process.communicate()[0]
+        assert process.returncode == 0, output
+    assert (status("runs/parallel")["state"], status("runs/parallel")["step"]) == ("finished", 32)
+
+
+def replayed(line):
+    Forked(_execute, Path("train.py").read_text()).ok()
+    (left,) = os.listdir("runs/first/reproductions")
+    output = shell(line.replace("step-000000042", left))
+    assert "nan values" in output and "Entering post mortem debugging" in output, output
+
+
+def piped(line):
+    Path("kubectl").write_text("#!/bin/sh\necho 'RuntimeError: CUDA out of memory.'\n")
+    os.chmod("kubectl", 0o755)
+    assert json.loads(shell(line))["cause"] == "gpu-out-of-memory"
+
+
+def demonstrated(line):
+    assert "SIGSEGV" in make(line)
+
+
+def a_few_tests(line):
+    assert " passed" in make(line, "PYTEST_ADDOPTS=-p no:cacheprovider tests/test_supervisor_decisions.py")
+
+
+def soaked(line):
+    """Other tests' shared memory may count as a leak here, so the exit code cannot be relied on."""
+    output = shell(line.replace("benchmarks/", f"{ROOT}/benchmarks/"), codes=(0, 1))
+    assert re.search(r"runtime: {'runs': 1, 'faults': (\d), 'survived': \1, 'exact': 1", output), output
+
+
+SHELL_LINES = {
+    "make demo": demonstrated,
+    "make test": a_few_tests,
+    "onward run -- python train.py": supervised,
+    "onward drill -- python train.py": drilled,
+    "onward run --nproc": on_ranks,
+    "torchrun": on_ranks,
+    "ONWARD_REPLAY": replayed,
+    "kubectl": piped,
+    ".venv/bin/python benchmarks/soak.py": soaked,
+}
+BENCHMARKS = re.search("BENCHMARKS := (.*)", (ROOT / "Makefile").read_text())[1].split()
+OTHER_LINES = {line for page in PAGES for line in lines_of(page) if not _is_a_plain_command(line)}
+
+
+@pytest.mark.parametrize("line", sorted(OTHER_LINES - {"make benchmarks"}))
+def test_the_other_lines(line):
+    (check,) = [check for beginning, check in SHELL_LINES.items() if line.startswith(beginning)]
+    Path("train.py").write_text(blocks("README.md", "python")[0])
+    check(line)
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_make_benchmarks(name):
+    assert "make benchmarks" in OTHER_LINES
+    assert re.search(r"ratio \d|Useful share, lightning: \d|\| exact, ", make("make benchmarks", f"BENCHMARKS={name}"))

@@ -1,0 +1,110 @@
+"""What a checkpoint of 1 GB costs: the stall, the memory and the load. Linux only."""
+
+import json
+import os
+import re
+import statistics
+import tempfile
+import time
+import warnings
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed.checkpoint as dcp
+from measuring import apart, in_turns, seconds, show, sized
+
+import onward
+from onward.record.memory import Memory
+
+
+def weights(tensors=100, each=2_500_000):
+    return torch.nn.ParameterList(torch.full([sized(each, min(each, 1000))], number / 7) for number in range(tensors))
+
+
+def saves_in(folder):
+    return [
+        one for one in map(json.loads, (folder / "journal.jsonl").read_text().splitlines()) if one["event"] == "saved"
+    ]
+
+
+@contextmanager
+def saving(folder, model):
+    """Gives a function that makes a checkpoint, waits for it, and returns how long training stood still."""
+    with onward.Run(folder, {"model": model}, every=10**9, keep=1, progress=False) as run:
+        steps = run.steps([0], 1000)
+        for _ in range(5):  # past the first steps' checks
+            next(steps)
+
+        def stall():
+            count = len(saves_in(folder))
+            run.save()
+            took = seconds(lambda: next(steps))
+            while len(saves_in(folder)) == count:
+                time.sleep(0.02)
+            return took
+
+        yield stall
+
+
+def async_save(model, writer):
+    warnings.simplefilter("ignore")
+    started = time.perf_counter()
+    written = dcp.async_save(model.state_dict(), storage_writer=writer, no_dist=True)
+    took = time.perf_counter() - started
+    written.result()
+    return took
+
+
+def settled(contender):
+    """What the last one left for the kernel to write and to free is kept out of this one's time."""
+    os.sync()
+    time.sleep(sized(1, 0))
+    return contender()
+
+
+@torch.no_grad()
+def stall_and_load(scratch):
+    model, folder, pickled = weights(), scratch / "run", scratch / "model.pt"
+    copies = [torch.zeros_like(parameter) for parameter in model]
+    with saving(folder, model) as stall:
+        contenders = {
+            "copy": lambda: seconds(lambda: torch._foreach_copy_(copies, list(model))),
+            "stall": stall,
+            "save": lambda: seconds(lambda: torch.save(model.state_dict(), pickled)),
+            "async_save": partial(async_save, model, dcp.FileSystemWriter(scratch / "dcp")),
+        }
+        times = in_turns(9, **{name: partial(settled, contender) for name, contender in contenders.items()})
+    for name, peer in {"copy": "one memory copy", "save": "torch.save", "async_save": "async_save"}.items():
+        show("Stall", times["stall"], times[name], peer)
+    first, *others = saves_in(folder)
+    print(f"  the first snapshot, into fresh memory: {first['stall']:.2f} s")
+    print(f"  the write, in the background: {statistics.median(event['seconds'] for event in others):.2f} s")
+    times = in_turns(
+        9, ours=lambda: seconds(lambda: onward.load(folder)), peer=lambda: seconds(lambda: torch.load(pickled))
+    )
+    show("Verified load", times["ours"], times["peer"], "torch.load")
+
+
+def _status(name):
+    return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def extra_memory(folder, *, fits):
+    model = weights()
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before, size = _status("VmRSS"), sum(parameter.nbytes for parameter in model)
+    told_of_no_room = mock.patch.object(Memory, "room", lambda _: (size // 2, 2 * size))
+    with nullcontext() if fits else told_of_no_room, saving(folder, model) as stall:
+        took = stall()
+    return (_status("VmHWM") - before) / size, took
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(dir=sized(".", None)) as scratch:
+        apart(stall_and_load, Path(scratch))
+        for fits, title in {True: "Extra memory", False: "The same where a copy does not fit"}.items():
+            share, took = apart(partial(extra_memory, fits=fits), Path(scratch, f"fits-{fits}"))
+            print(f"{title}: {share:.3f} of its size, with a stall of {took:.2f} s")
