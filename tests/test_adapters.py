@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import Forked, cli, die, first_time, until
+from processes import Forked, cli, die, first_time, on_two_ranks, until
 from training import assert_equal, events, flip_bit, status, steps_saved
 
 import onward
@@ -63,8 +63,9 @@ def under_lightning(directory, trouble):
 
     loader = torch.utils.data.DataLoader(samples()[:4] * 6, 4)  # Lightning starts an epoch's data again on a resume
     trainer = lightning.Trainer(
-        max_epochs=3, default_root_dir=directory, logger=False, log_every_n_steps=2, enable_progress_bar=False
-    )
+        max_epochs=3, default_root_dir=directory, logger=False, log_every_n_steps=2, enable_progress_bar=False,
+        accelerator="cpu", devices=int(os.environ.get("WORLD_SIZE", 1)),
+    )  # fmt: skip
     fit(trainer, Module(trouble), loader, directory=directory, every=2)
 
 
@@ -138,3 +139,17 @@ def test_a_kill_a_flipped_bit_a_signal_and_a_full_disk_change_no_weight(trainer,
     assert status("spoilt")["state"] == "halted"
     assert all(one.isfinite().all() for one in onward.load("spoilt")["model"].values())
     cli("export", run, "weights.safetensors").ok()
+
+
+def stop_the_second_rank(network):
+    if network.calls == 3 and os.environ["RANK"] == "1" and first_time("stopped"):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.mark.parametrize("trainer", [under_transformers, under_lightning])
+def test_two_ranks_save_on_a_signal_to_one_and_resume(trainer):
+    for directory, trouble, code in (("calm", rest, 0), ("run", stop_the_second_rank, 143), ("run", rest, 0)):
+        for rank in on_two_ranks(_attempt, trainer, directory, trouble):
+            assert rank.code == code, rank.err
+    assert events("run", "resumed") and (status("run")["state"], status("run")["step"]) == ("finished", 9)
+    assert_equal(onward.load("run")["model"], onward.load("calm")["model"])

@@ -1,4 +1,4 @@
-"""The commands on a run's folder, the demo, and the code in the docs."""
+"""The commands on a run's folder."""
 
 import json
 import re
@@ -92,19 +92,6 @@ def test_export_says_what_is_wrong(folder, small_disk):
         process = cli("export", folder, *arguments)
         assert process.code == 2 and said in process.err
     assert [path.read_text() for path in disk.iterdir()] == ["old"]
-
-
-def test_the_demo():
-    shown = cli("demo", "--steps", 200).ok().out
-    for phrase in (
-        "SIGKILL",
-        "is damaged",
-        "was not saved",
-        "being written again",
-        "SIGSEGV",
-        "identical, bit for bit",
-    ):
-        assert phrase in " ".join(shown.split())
 
 
 def _without(module, arguments):

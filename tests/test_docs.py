@@ -148,7 +148,7 @@ def start(line):
     environment = os.environ | {"PATH": f"{os.getcwd()}:{BIN}:{os.environ['PATH']}", "QUICK": "1"}
     environment.pop("PYTEST_XDIST_WORKER", None)
     return subprocess.Popen(
-        ["bash", "-eo", "pipefail", "-c", line.replace(".venv/bin", str(BIN))], env=environment, text=True,
+        ["bash", "-eo", "pipefail", "-c", re.sub(r"^\.venv/bin", str(BIN), line)], env=environment, text=True,
         stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
     )  # fmt: skip
 
@@ -202,7 +202,16 @@ def piped(line):
 
 
 def demonstrated(line):
-    assert "SIGSEGV" in make(line)
+    shown = " ".join(make(line).split())
+    for phrase in (
+        "SIGKILL",
+        "is damaged",
+        "was not saved",
+        "being written again",
+        "SIGSEGV",
+        "identical, bit for bit",
+    ):
+        assert phrase in shown
 
 
 def a_few_tests(line):

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -263,16 +265,15 @@ def test_the_originals_other_precisions_train_and_classify(precision):
     assert len(run("classify", "checkpoints", write_photos(count=1)).out.splitlines()) == 12
 
 
-def _compiled(directory, steps):
-    flags = ["--depth", 8, "--batch-size", 8, "--n-threads", 0, "--precision", "single", "--no-supervise", "--compile"]
-    return run("train", "cifar", "--dir", directory, "--max-steps", steps, *flags).err
+COMPILED = "train cifar --depth 8 --batch-size 8 --n-threads 0 --precision single --no-supervise --compile"
 
 
 def test_without_a_compiler_it_trains_uncompiled(monkeypatch, tmp_path):
     write_cifar()
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
-    assert "goes on without it" in _compiled("run", 2)
+    command = [sys.executable, "-m", "onward", "resnet", *COMPILED.split(), "--dir", "run", "--max-steps", "2"]
+    assert "goes on without it" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "compile" not in onward.load("run").config
 
 
@@ -280,6 +281,6 @@ def test_without_a_compiler_it_trains_uncompiled(monkeypatch, tmp_path):
 def test_a_compiled_run_resumes_exactly():
     write_cifar()
     for directory, steps in (("whole", 6), ("parts", 4), ("parts", 6)):
-        _compiled(directory, steps)
+        run(*COMPILED.split(), "--dir", directory, "--max-steps", steps)
     assert onward.load("parts").config["compile"]
     assert_equal(onward.load("parts")["model"], onward.load("whole")["model"])

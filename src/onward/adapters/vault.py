@@ -19,6 +19,7 @@ from onward.checkpoint import tree
 from onward.checkpoint.cadence import Cadence
 from onward.checkpoint.saver import Saver
 from onward.checkpoint.snapshot import Snapshot
+from onward.checkpoint.staging import Staging
 from onward.checkpoint.store import Store
 from onward.checkpoint.tracked import flaw_of
 from onward.errors import Halt, Stopped, UsageError, one_line
@@ -69,8 +70,9 @@ class Vault:
         self.signals.deferring, self._wanted, self._step, self._epoch = True, False, 0, 0
         store = Store(folder, keeping.keep, keeping.spare, Ranks(alone=True))
         self._saver, store.progress = Saver(store, self.journal, self._metrics), self._pulse.beat
+        self._staging = Staging()
         with ExitStack() as stack:
-            for close in (self.journal.close, self._metrics.close, self.signals.remove):
+            for close in (self._staging.close, self.journal.close, self._metrics.close, self.signals.remove):
                 stack.callback(close)
             if ranks.first:
                 make_folder(folder.path)
@@ -165,7 +167,7 @@ class Vault:
             }
             notes = {name: {"kind": "object"} for name in state} | {"model": _notes_on(state["model"])}
             whole = {"tracked": state, "notes": notes, "config": {"trainer": self._owner}, "metrics": metrics}
-            snapshot = Snapshot.take(whole, facts)
+            snapshot = Snapshot.take(whole, facts, staging=self._staging)
             self._saver.submit(snapshot, time.monotonic() - started)
 
     def _flush(self, patience: float) -> bool:
