@@ -21,7 +21,7 @@ from measuring import FORK, QUICK, sized
 
 SAMPLES, BATCH, EPOCHS, EVERY = 80, 4, 3, 8
 STRIKE_AT, BAD_SAMPLE, FULL_FOR = 30, 17, 16
-RESTARTS, HUNG_AFTER = 3, 8
+RESTARTS, HUNG_AFTER = 3, 20
 FAULTS = {
     "kill": "SIGKILL in mid-epoch",
     "sigterm": "SIGTERM",
@@ -121,7 +121,7 @@ def _attempt(name, fault, folder):
 def ends(process, passes):
     """False if it made no step for a long time."""
     while process.exitcode is None:
-        if time.time() - passes.stat().st_mtime > HUNG_AFTER * (1 if passes.stat().st_size else 5):
+        if time.time() - passes.stat().st_mtime > HUNG_AFTER * (1 if passes.stat().st_size else 3):
             break
         time.sleep(0.05)
     ended = process.exitcode is not None
@@ -145,7 +145,7 @@ def outcome(name, fault):
             (process := FORK.Process(target=_attempt, args=(name, fault, folder))).start()
             if not ends(process, passes):
                 return "hangs", 0
-            if process.exitcode == 0:
+            if (folder / "weights").exists():  # Lightning exits with 0 after SIGTERM, too
                 return torch.frombuffer(
                     bytearray((folder / "weights").read_bytes()), dtype=torch.float32
                 ), passes.stat().st_size

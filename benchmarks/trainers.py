@@ -50,7 +50,7 @@ def plain(job):
 
 
 def lightning(job):
-    """With checkpoints within epochs, a loader that has a state, and the random state and a NaN check in hooks."""
+    """With checkpoints within epochs and on errors, a stateful loader, and the random state and a NaN check."""
     from lightning import LightningModule, Trainer
     from lightning.pytorch.callbacks import ModelCheckpoint
     from torchdata.stateful_dataloader import StatefulDataLoader
@@ -73,7 +73,7 @@ def lightning(job):
 
     (module := Module()).model = job.model
     cadence = {"every_n_train_steps": job.every} if job.every else {"train_time_interval": timedelta(seconds=5)}
-    saver = ModelCheckpoint("run", save_last=True, **cadence)
+    saver = ModelCheckpoint("run", save_last=True, save_on_exception=True, **cadence)
     trainer = Trainer(
         accelerator="cpu", max_epochs=job.epochs, callbacks=[saver], logger=False, enable_progress_bar=False,
         deterministic=True,
@@ -82,9 +82,13 @@ def lightning(job):
 
 
 def trainer(job):
-    """With checkpoints within epochs and on SIGTERM."""
-    from transformers import Trainer, TrainingArguments
+    """With checkpoints within epochs and on SIGTERM, and a NaN check in a callback."""
+    from transformers import Trainer, TrainerCallback, TrainingArguments
     from transformers.trainer_utils import get_last_checkpoint
+
+    class Check(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            torch.nn.utils.get_total_norm([one.grad for one in job.model.parameters()], error_if_nonfinite=True)
 
     arguments = TrainingArguments(
         "run", per_device_train_batch_size=job.batch_size, num_train_epochs=job.epochs, max_grad_norm=CLIP,
@@ -92,6 +96,7 @@ def trainer(job):
         full_determinism=True, lr_scheduler_type="constant", use_cpu=True, disable_tqdm=True,
     )  # fmt: skip
     looping = Trainer(job.model, arguments, train_dataset=job.samples, optimizers=(job.optimizer(), None))
+    looping.add_callback(Check())
     looping.train(resume_from_checkpoint=get_last_checkpoint("run"))
     if looping.state.global_step < looping.state.max_steps:  # after SIGTERM it returns as if it had finished
         raise SystemExit(1)
