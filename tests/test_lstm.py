@@ -133,6 +133,10 @@ def test_a_run_keeps_the_kernel_that_it_began_with_or_says_that_it_cannot():
     (built,) = Path("cache").rglob("*.so")
     with no_compiler:
         assert "LSTM kernel" not in train("fast", 4)
+    built.chmod(0o777)
+    with no_compiler:
+        assert "gcc is not installed" in train("wary", 2)
+    built.chmod(0o700)
     built.write_bytes(built.read_bytes()[:5000])
     assert "LSTM kernel" not in train("fast", 6)
     shutil.rmtree("cache")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from onward import units
 from onward.checkpoint import loading, tensor_file
 from onward.errors import UsageError
+from onward.formats.writing import replacing
 
 
 def export_weights(source: Path, out: Path, which: str, name: str | None) -> str:
@@ -36,13 +36,6 @@ def export_weights(source: Path, out: Path, which: str, name: str | None) -> str
         buffer = io.BytesIO()
         torch.save(weights, buffer)
         data = tensor_file.Contents(buffer.getvalue())
-    draft = out.with_name(f".{out.name}.partial")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out, advice=f"It needs {units.size(len(data))}.") as (draft,):
         written = tensor_file.write_synced(draft, data)["bytes"]
-        draft.replace(out)
-    except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
-        raise UsageError(f"{out} cannot be written: {error.strerror}. It needs {units.size(len(data))}.") from None
     return f"Wrote {name} at {stored.checkpoint} to {out} ({units.size(written)})."

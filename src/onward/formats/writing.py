@@ -9,7 +9,7 @@ from onward.errors import UsageError
 
 
 @contextmanager
-def replacing(*paths: Path) -> Iterator[list[Path]]:
+def replacing(*paths: Path, advice: str = "Nothing was changed.") -> Iterator[list[Path]]:
     """The old files stay as they are until all the new ones are whole."""
     drafts = [path.with_name(f".{path.name}.{os.getpid()}.partial") for path in paths]
     try:
@@ -20,7 +20,7 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
             draft.replace(path)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else error
-        raise UsageError(f"{' and '.join(map(str, paths))} cannot be written: {reason}. Nothing was changed.") from None
+        raise UsageError(f"{' and '.join(map(str, paths))} cannot be written: {reason}. {advice}") from None
     finally:
         for draft in drafts:
             with suppress(OSError):

@@ -38,7 +38,14 @@ class _Frames:
 
 
 def _convolved(layer: nn.Conv1d, values: torch.Tensor) -> torch.Tensor:
-    """Each utterance as a channels-last picture of one line, for which the backward pass is fastest."""
+    """As a channels-last picture with time down and utterances across, which needs no transposing."""
+    picture = values[None].permute(0, 3, 1, 2)
+    result = F.conv2d(picture, layer.weight[..., None], layer.bias, (layer.stride[0], 1), (1, 0))
+    return result[0].permute(1, 2, 0)
+
+
+def _convolved_apart(layer: nn.Conv1d, values: torch.Tensor) -> torch.Tensor:
+    """Each utterance as a picture of one line, for which oneDNN's backward pass is up to twice as fast."""
     pictures = values.transpose(0, 1).contiguous()[:, None].permute(0, 3, 1, 2)
     result = F.conv2d(pictures, layer.weight[:, :, None], layer.bias, (1, layer.stride[0]), (0, 1))
     return result[:, :, 0].permute(2, 0, 1)
@@ -46,6 +53,7 @@ def _convolved(layer: nn.Conv1d, values: torch.Tensor) -> torch.Tensor:
 
 class TdnnLstm(nn.Module):
     def __init__(self, units: int, settings: Settings, *, lstm: str = "torch") -> None:
+        """All that is tuned for x86 goes with `lstm="compiled"`, so that a run which began without keeps its bits."""
         super().__init__()
         self._compiled = lstm == "compiled"
         self._settings, width, layers = settings, settings.width, range(settings.layers)
@@ -70,17 +78,26 @@ class TdnnLstm(nn.Module):
             if convolution.stride[0] > 1:
                 lengths = -(-lengths // SUBSAMPLING)
                 frames = _Frames(lengths, features.device, longest_first=self._compiled)
-            rows = norm(frames.listed(_convolved(convolution, values)).relu())
+            rows = norm(frames.listed((_convolved_apart if self._compiled else _convolved)(convolution, values)).relu())
             values = frames.padded(rows)
-        numbers = torch.arange(len(rows), device=rows.device)[:, None]
-        mirror = frames.listed(mirrored(frames.padded(numbers), lengths))[:, 0]
-        for number, (lstm, norm) in enumerate(zip(self.lstms, self.lstm_bnorms, strict=True)):
-            outputs = self._recur(lstm, rows, frames)
-            if self.reverse_lstms:
-                backwards = self._recur(self.reverse_lstms[number], rows.index_select(0, mirror), frames)
-                outputs = torch.cat([outputs, backwards.index_select(0, mirror)], 1)
-            rows = rows + dropout(norm(outputs), self._settings.dropout if self.training else 0)
+        recur_all, drop = (self._packed, dropout) if self._compiled else (self._padded, F.dropout)
+        for number, norm in enumerate(self.lstm_bnorms):
+            outputs = recur_all(number, rows, frames, lengths)
+            rows = rows + drop(norm(outputs), self._settings.dropout if self.training else 0)
         return self.linear(frames.padded(rows)).log_softmax(2), lengths
 
-    def _recur(self, lstm: nn.Module, rows: torch.Tensor, frames: _Frames) -> torch.Tensor:
-        return recur(lstm, rows, frames.sizes)[0] if self._compiled else frames.listed(lstm(frames.padded(rows))[0])
+    def _padded(self, layer: int, rows: torch.Tensor, frames: _Frames, lengths: torch.Tensor) -> torch.Tensor:
+        values = frames.padded(rows)
+        outputs = self.lstms[layer](values)[0]
+        if self.reverse_lstms:
+            backwards = self.reverse_lstms[layer](mirrored(values, lengths))[0]
+            outputs = torch.cat([outputs, mirrored(backwards, lengths)], 2)
+        return frames.listed(outputs)
+
+    def _packed(self, layer: int, rows: torch.Tensor, frames: _Frames, lengths: torch.Tensor) -> torch.Tensor:
+        outputs = recur(self.lstms[layer], rows, frames.sizes)[0]
+        if not self.reverse_lstms:
+            return outputs
+        mirror = frames.listed(mirrored(frames.padded(torch.arange(len(rows))[:, None]), lengths))[:, 0]
+        backwards = recur(self.reverse_lstms[layer], rows.index_select(0, mirror), frames.sizes)[0]
+        return torch.cat([outputs, backwards.index_select(0, mirror)], 1)

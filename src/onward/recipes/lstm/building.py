@@ -32,6 +32,12 @@ def _digest(path: Path) -> str:
     return xxhash.xxh3_64_hexdigest(path.read_bytes())
 
 
+def _is_sound(path: Path) -> bool:
+    """Nobody else may have written it. Its name is its checksum: one that was cut short would crash every attempt."""
+    facts = path.stat()
+    return facts.st_uid == os.geteuid() and not facts.st_mode & 0o022 and _digest(path) == path.stem
+
+
 def _compile(flags: tuple[str, ...], folder: Path) -> Path:
     if (compiler := shutil.which("gcc")) is None:
         raise Unavailable("gcc is not installed")
@@ -43,6 +49,7 @@ def _compile(flags: tuple[str, ...], folder: Path) -> Path:
         done = subprocess.run([*command, draft], capture_output=True, text=True, errors="replace", env=environment)
         if done.returncode:
             raise Unavailable(f"gcc failed: {done.stderr.strip()[:200]}")
+        draft.chmod(0o700)
         return draft.replace(folder / f"{_digest(draft)}.so")
 
 
@@ -50,8 +57,7 @@ def build(capability: str) -> ctypes.CDLL:
     flags = (*_FLAGS, _INSTRUCTIONS[capability])
     try:
         folder = cache_folder() / f"lstm-{xxhash.xxh3_64_hexdigest(repr([flags, *map(_digest, _SOURCES)]).encode())}"
-        # A file is named after its checksum, since loading one that was cut short would crash every attempt.
-        whole = [path for path in sorted(folder.glob("*.so")) if _digest(path) == path.stem]
+        whole = [path for path in sorted(folder.glob("*.so")) if _is_sound(path)]
         return ctypes.CDLL(str(whole[0] if whole else _compile(flags, folder)))
     except OSError as error:
         raise Unavailable(str(error)) from None
