@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 _PORTABLE = 1
-_pinned_by: dict[int, int] = {}
+_pinned_by: dict[tuple[int, int], int] = {}
+"""The device, by process and address: CUDA does not survive a fork."""
 
 
 def pin(address: int, size: int) -> bool:
     """torch's own pinned memory comes in powers of two, so it may take twice the snapshot's size."""
     if int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)) == 0:
-        _pinned_by[address] = os.getpid()
+        _pinned_by[os.getpid(), address] = torch.cuda.current_device()
         return True
     with suppress(RuntimeError):  # the next kernel launch reports the error, and so clears it
         torch.ones(1, device="cuda")
@@ -24,8 +25,8 @@ def pin(address: int, size: int) -> bool:
 
 
 def unpin(address: int) -> None:
-    if _pinned_by.pop(address, None) == os.getpid():  # CUDA does not survive a fork
-        with suppress(RuntimeError):
+    if (device := _pinned_by.pop((os.getpid(), address), None)) is not None:
+        with suppress(RuntimeError), torch.cuda.device(device):
             torch.cuda.synchronize()
             torch.cuda.cudart().cudaHostUnregister(address)
 
@@ -36,14 +37,15 @@ class Downloads:
 
     def start(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Callable[[], None]:
         """Copies each pair's second tensor to its first. Returns a function that waits until they have arrived."""
-        events = [
-            self._start_on(device, [pair for pair in pairs if pair[1].device == device])
+        events = {
+            device: self._start_on(device, [pair for pair in pairs if pair[1].device == device])
             for device in dict.fromkeys(source.device for _, source in pairs)
-        ]
+        }
 
         def wait() -> None:
-            for event in events:
-                event.synchronize()
+            for device, event in events.items():
+                with torch.cuda.device(device):  # or the writer's thread would start the first GPU
+                    event.synchronize()
 
         return wait
 
