@@ -150,7 +150,8 @@ def images(folder):
         0,
         "--precision",
     ]
-    compare("resnet", 12, 2, [*arguments, "single"], pictures, 6 * 40_550_000 * IMAGES)
+    compiled = sized({"with --compile": ["--compile"]}, {})
+    compare("resnet", 12, 2, [*arguments, "single"], pictures, 6 * 40_550_000 * IMAGES, **compiled)
     compare("resnet, both in bfloat16", 12, 2, [*arguments, "bfloat16"], pictures, dtype=torch.bfloat16)
 
 
