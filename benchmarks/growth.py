@@ -1,9 +1,10 @@
 """How the costs grow with ten times the steps, samples, tensors and bytes. The peer is the smaller job."""
 
+import io
 import itertools
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stderr
 from functools import partial
 from pathlib import Path
 
@@ -32,19 +33,21 @@ def train(folder, source, steps, tensors=2, stepped=lambda: None):
     return took, psutil.Process().memory_info().rss
 
 
+def resume_times(scratch, jobs):
+    def resume(name, steps):
+        with redirect_stderr(io.StringIO()):
+            return train(scratch / name, jobs[name][0], next(steps))[0]
+
+    return in_turns(9, **{name: partial(resume, name, itertools.count(job[1] + 1)) for name, job in jobs.items()})
+
+
 def resumes(scratch, title, small, large):
     """Each job is a source, and a step to resume at."""
     jobs = {"small": small, "large": large}
     memory = {name: [apart(train, scratch / name, *job)[1]] for name, job in jobs.items()}
 
-    def resume(name, steps):
-        return train(scratch / name, jobs[name][0], next(steps))[0]
-
-    def timed():
-        return in_turns(9, **{name: partial(resume, name, itertools.count(job[1] + 1)) for name, job in jobs.items()})
-
     compare(f"{title}, memory", memory, "MB", 1e-6)
-    compare(f"{title}, a resume", timed())
+    compare(f"{title}, a resume", apart(resume_times, scratch, jobs))  # a fork after torch's threads would hang
     loops = {name: partial(train, scratch / name, job[0], 10**9, 2) for name, job in jobs.items()}
     compare(f"{title}, a step", loops_in_turns(20, 50, **loops))
 

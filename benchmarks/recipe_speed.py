@@ -33,6 +33,8 @@ from onward.recipes.text import sampling
 
 IMAGES, CHARACTERS = sized((128, 2000), (2, 20))
 UTTERANCES, SECONDS = sized((16, 12), (2, 1))
+RATES, PEAKS = {}, []
+"""Of the plain model's arithmetic in each recipe's time, and of a large product after it."""
 
 
 def recipe(arguments, stepped):
@@ -122,8 +124,8 @@ def compare(title, rounds, steps, arguments, make, operations=0, dtype=None, **m
     for name in more:
         show(f"  {name}", times[name], times["plain"], "plain PyTorch", "ms", 1000)
     if operations:
-        most, own = apart(peak), operations / statistics.median(times["ours"])
-        print(f"  the plain model's arithmetic in that time is {own / most:.0%} of the peak, {most / 1e9:.0f} GFLOPS")
+        RATES[title] = operations / statistics.median(times["ours"])
+        PEAKS.append(apart(peak))
 
 
 def characters(folder):
@@ -173,3 +175,5 @@ if __name__ == "__main__":
         os.environ["XDG_CACHE_HOME"] = scratch
         for name in sys.argv[1:] or parts:
             parts[name](Path(scratch))
+    for name, rate in RATES.items():
+        print(f"{name}: {rate / max(PEAKS):.0%} of the best float32 product, {max(PEAKS) / 1e9:.0f} GFLOPS")

@@ -68,6 +68,11 @@ def sniping(channel, draws, tally):
         thread.join()
 
 
+def held_open(trace):
+    """The fewest descriptors of the last steps: at any one instant, a batch may be arriving or a checkpoint open."""
+    return min(step["descriptors"] for step in trace[-5:] if "descriptors" in step)
+
+
 def one_round(place, calm, plan, seed, tally):
     draws, trace = random.Random(seed), calm.traces[0]
     kinds = [kind for kind in faults.FAULTS if faults.place(kind, trace, 0, 1)]
@@ -83,7 +88,7 @@ def one_round(place, calm, plan, seed, tally):
         first_difference(calm.traces, outcome.traces, resumed=True) if outcome.finished else outcome.output[-2000:]
     )
     tally.update(runs=1, faults=count, survived=count * outcome.finished, exact=int(not difference))
-    tally["extra descriptors"] += max(0, outcome.traces[0][-1]["descriptors"] - trace[-1]["descriptors"])
+    tally["extra descriptors"] += max(0, held_open(outcome.traces[0]) - held_open(trace))
     tally["partial files"] += len(list(outcome.folder.checkpoints.glob(".*")))
     if difference:
         print(f"Round {seed}: {difference}", flush=True)
