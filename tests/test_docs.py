@@ -239,14 +239,18 @@ BENCHMARKS = re.search("BENCHMARKS := (.*)", (ROOT / "Makefile").read_text())[1]
 OTHER_LINES = {line for page in PAGES for line in lines_of(page) if not _is_a_plain_command(line)}
 
 
-@pytest.mark.parametrize("line", sorted(OTHER_LINES - {"make benchmarks"}))
+def slow_if(condition, value):
+    return pytest.param(value, marks=[pytest.mark.slow] if condition else [])
+
+
+@pytest.mark.parametrize("line", [slow_if("soak" in one, one) for one in sorted(OTHER_LINES - {"make benchmarks"})])
 def test_the_other_lines(line):
     (check,) = [check for beginning, check in SHELL_LINES.items() if line.startswith(beginning)]
     Path("train.py").write_text(blocks("README.md", "python")[0])
     check(line)
 
 
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize("name", [slow_if(one not in ("step_cost", "checkpoint_cost"), one) for one in BENCHMARKS])
 def test_make_benchmarks(name):
     assert "make benchmarks" in OTHER_LINES
     assert re.search(r"ratio \d|Useful share, lightning: \d|\| exact, ", make("make benchmarks", f"BENCHMARKS={name}"))
