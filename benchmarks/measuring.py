@@ -34,10 +34,9 @@ def apart(function, *arguments):
 
 def in_turns(rounds, **contenders):
     """Each contender returns its own time. The first round is a warm-up."""
-    times = [{name: contender() for name, contender in contenders.items()} for _ in range(sized(rounds + 1, 1))][
-        sized(1, 0) :
-    ]
-    return {name: [one[name] for one in times] for name in contenders}
+    warm_up, rounds = sized((1, rounds), (0, 1))
+    times = [{name: contender() for name, contender in contenders.items()} for _ in range(warm_up + rounds)]
+    return {name: [one[name] for one in times[warm_up:]] for name in contenders}
 
 
 def _train(loop, steps, took, folder):

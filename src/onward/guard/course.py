@@ -99,15 +99,11 @@ class Course:
         return Limit(min(sizes, default=None), max(limit.halvings for limit in in_force))
 
     def steps_over(self, step: int) -> bool:
-        return bool(self.rollbacks) and any(
-            one.first_skipped is not None and one.first_skipped <= step <= one.step for one in self.rollbacks
-        )
+        return any(one.first_skipped is not None and one.first_skipped <= step <= one.step for one in self.rollbacks)
 
     def watches(self, step: int) -> bool:
         """Whether the weights are checked after every step, to find the one that spoils them."""
-        return bool(self.rollbacks) and any(
-            one.first_skipped is None and step <= one.step + _WATCH_AFTER for one in self.rollbacks
-        )
+        return any(one.first_skipped is None and step <= one.step + _WATCH_AFTER for one in self.rollbacks)
 
 
 _NO_LIMIT = Limit()

@@ -43,7 +43,7 @@ def linear(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 
 
 def dropout(values: torch.Tensor, share: float) -> torch.Tensor:
-    """On the CPU, torch draws a mask ten times slower than this. The share is rounded to 1 in 65,536."""
+    """On the CPU, one draw serves four elements. The share is rounded to 1 in 65,536."""
     dropped = round(share * 2**16)
     if not values.is_cpu or not 0 < dropped < 2**16:
         return F.dropout(values, share)

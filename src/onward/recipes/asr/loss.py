@@ -73,10 +73,7 @@ class _GraphLoss(torch.autograd.Function):
         device, count = log_probabilities.device, len(lengths)
         precise = torch.float32 if device.type == "mps" else torch.float64
         labels = sent(targets.labels, device).expand(len(log_probabilities), -1, -1)
-        links, entries = (
-            sent(targets.links, device).flatten(0, 1),
-            sent(targets.entries, device).flatten(0, 1),
-        )
+        links, entries = sent(targets.links, device).flatten(0, 1), sent(targets.entries, device).flatten(0, 1)
         emitted = log_probabilities.gather(2, labels).to(precise)
         # Both directions in one sweep, since its cost is in the number of steps.
         scores = torch.cat([emitted, mirrored(emitted, lengths)], 1)

@@ -72,14 +72,15 @@ class TdnnLstm(nn.Module):
         if self._settings.normalise:
             loudness = features.sum((0, 2)) / (sent(lengths, features.device) * BINS)
             values = frames.padded(frames.listed(features - loudness[:, None]) / 4)
-        layers = list(self.tdnn)
+        layers, convolved = list(self.tdnn), _convolved_apart if self._compiled else _convolved
         for convolution, norm in zip(layers[::3], layers[2::3], strict=True):
             assert isinstance(convolution, nn.Conv1d)
             if convolution.stride[0] > 1:
                 lengths = -(-lengths // SUBSAMPLING)
                 frames = _Frames(lengths, features.device, longest_first=self._compiled)
-            rows = norm(frames.listed((_convolved_apart if self._compiled else _convolved)(convolution, values)).relu())
-            values = frames.padded(rows)
+            rows = norm(frames.listed(convolved(convolution, values)).relu())
+            if norm is not layers[-1]:  # the recurrent layers take rows
+                values = frames.padded(rows)
         recur_all, drop = (self._packed, dropout) if self._compiled else (self._padded, F.dropout)
         for number, norm in enumerate(self.lstm_bnorms):
             outputs = recur_all(number, rows, frames, lengths)
