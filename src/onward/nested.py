@@ -6,16 +6,24 @@ import copy
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
 ATOMS = frozenset({int, float, str, bool, bytes, type(None)})
+SCALARS = (*ATOMS, complex, bytearray, range, PurePath, np.generic, torch.dtype, torch.device)
+"""The types that hold one value and that a checkpoint can store."""
 
 
 def _is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def is_data(value: Any) -> bool:
+    """Whether it is an array, or a container that `leaves` looks into."""
+    return isinstance(value, torch.Tensor | np.ndarray | Mapping | list | tuple | deque) or _is_record(value)
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -65,12 +73,41 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+def is_wrapper(value: Any) -> bool:
+    """Whether it is a tensor subclass that keeps its data in other tensors, as DTensor and torchao's types do."""
+    return isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__")
+
+
+def inner_tensors(wrapper: Any) -> dict[str, torch.Tensor]:
+    parts = {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
+    return {name: part for name, part in parts.items() if isinstance(part, torch.Tensor)}
+
+
+def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The ordinary tensors that hold this one's data on this rank."""
+    if not is_wrapper(tensor):
+        return [tensor]
+    return [plain for part in inner_tensors(tensor).values() for plain in plain_tensors(part)]
+
+
+def map_plain(function: Callable[[torch.Tensor], torch.Tensor], tensor: Any) -> torch.Tensor:
+    """`function` of a tensor, applied beneath any subclass, since many of those support few operations."""
+    if not is_wrapper(tensor):
+        return function(tensor)
+    names, context = tensor.__tensor_flatten__()
+    parts = {name: getattr(tensor, name) for name in names}
+    parts |= {name: map_plain(function, part) for name, part in inner_tensors(tensor).items()}
+    rebuilt: torch.Tensor = type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
+    return rebuilt
+
+
 def clone(value: Any) -> Any:
     """A copy that later training cannot alter. Objects that are not data are shared."""
     if type(value) in ATOMS:
         return value
     if isinstance(value, torch.Tensor):
-        return value.detach().clone().requires_grad_(value.is_leaf and value.requires_grad)
+        copied = map_plain(lambda plain: plain.detach().clone(), value)
+        return copied.requires_grad_() if value.is_leaf and value.requires_grad else copied
     if isinstance(value, np.ndarray | set | bytearray):
         return value.copy()
     if isinstance(value, Mapping):
@@ -86,10 +123,12 @@ def same(left: Any, right: Any) -> bool:
     if left is right:
         return True
     if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
-        if left.shape != right.shape or left.dtype != right.dtype or left.layout != torch.strided:
+        if left.shape != right.shape or left.dtype != right.dtype or left.layout != right.layout:
             return False
-        left, right = left.cpu(), right.cpu()
-        return bool(((left == right) | ((left != left) & (right != right))).all())
+        if is_wrapper(left) or is_wrapper(right):
+            return type(left) is type(right) and same(plain_tensors(left), plain_tensors(right))
+        left, right = left.to_dense(), right.to_dense().to(left.device)
+        return torch.equal(left, right) or bool(((left == right) | ((left != left) & (right != right))).all())
     if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
         return left.shape == right.shape and np.array_equal(left, right, equal_nan=left.dtype.kind in "fc")
     if isinstance(left, Mapping) and isinstance(right, Mapping):

@@ -40,6 +40,8 @@ class Policy:
     """How long a finished run waits for room for its last checkpoint."""
     stop_wait: float = 20.0
     """How long a run that a signal stopped waits for room."""
+    rank_wait: float = 1800.0
+    """How long the ranks wait for one that is idle or does not answer. One that computes may take any time."""
 
     def __post_init__(self) -> None:
         if self.spikes not in ("report", "skip", "rollback", "ignore"):

@@ -10,8 +10,6 @@ import numpy as np
 import torch
 import xxhash
 
-from onward.twisters import NumpyGlobal, PythonGlobal
-
 GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
@@ -27,7 +25,6 @@ def derive(*parts: int | str) -> int:
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
 
 
-_python, _numpy = PythonGlobal(), NumpyGlobal()
 _mps_in_use = False
 
 
@@ -38,7 +35,11 @@ def note_devices(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def capture_host() -> dict[str, Any]:
-    return {"python": _python.get(), "numpy": _numpy.get(), "torch": torch.default_generator.get_state()}
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.default_generator.get_state(),
+    }
 
 
 def capture() -> dict[str, Any]:
@@ -52,8 +53,8 @@ def capture() -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any]) -> None:
-    _python.set(state["python"])
-    _numpy.set(state["numpy"])
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
     torch.default_generator.set_state(state["torch"])
     if "cuda" in state and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"])
@@ -66,6 +67,24 @@ def seed_host(value: int) -> None:
     random.seed(value)
     np.random.seed(value % 2**32)
     torch.default_generator.manual_seed(value)
+
+
+def for_new_rank(state: dict[str, Any], rank: int) -> dict[str, Any]:
+    """A state of its own for a rank that a checkpoint has no state for. It follows from `state` and the rank."""
+    value = derive(xxhash.xxh3_64_hexdigest(state["torch"].numpy()), rank)
+    with Preserved():
+        seed_host(value)
+        own = capture_host()
+    for device in state.keys() - own.keys():
+        if getattr(torch, device).is_available():
+            own[device] = torch.Generator(device).manual_seed(value).get_state()
+    return own
+
+
+def is_global(generator: Any) -> bool:
+    """Whether it is one of the three that are always tracked, or the system's, which has no state."""
+    shared = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
+    return isinstance(generator, random.SystemRandom) or any(generator is one for one in shared)
 
 
 def state_of(generator: Any) -> Any:

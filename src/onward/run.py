@@ -17,6 +17,7 @@ from onward.loop.attempt import Attempt
 from onward.loop.cursor import Position
 from onward.loop.settings import Best, Settings, accepted, config_of, whole_number
 from onward.policy import Policy
+from onward.record import claims
 from onward.record.callbacks import Callback
 
 
@@ -45,9 +46,9 @@ class Run:
         tensorboard: bool = False,
         callbacks: Iterable[Callback] = (),
     ) -> None:
-        self.directory = Path(os.environ.get("ONWARD_DIR") or directory).expanduser().absolute()
         self._tracked = tracked
         self._settings = Settings(
+            asked=claims.absolute(directory),
             cadence=Cadence.parse(every),
             keep=whole_number(keep, "keep", 1),
             keep_every=None if keep_every is None else whole_number(keep_every, "keep_every", 1),
@@ -61,11 +62,12 @@ class Run:
             tensorboard=tensorboard,
             callbacks=tuple(callbacks),
         )
+        self.directory = claims.claim(directory, self._settings.config)
         self._latest: Attempt | None = None
         self._open = False
 
     def __enter__(self) -> Run:
-        self._latest = Attempt(self.directory, self._tracked, self._settings)
+        self._latest = Attempt(self.directory, self._tracked, self._settings, lambda value: value is self)
         self._open = True
         return self
 
@@ -127,6 +129,7 @@ class Run:
         attempt = self._attempt
         if not attempt.passes.in_body:
             raise UsageError("run.step belongs inside a loop over run.batches or run.steps.")
+        attempt.keeper.lookout.variables.check_optimizers()
         if attempt.saboteur is not None:
             loss_fn = attempt.saboteur.tampered(loss_fn)
         return attempt.guard.step(loss_fn, batch, clip, reduction, split, optimizer)

@@ -75,9 +75,16 @@ class _Keeper(_pl.Callback):  # type: ignore[misc]
         return {"model": rest.pop("state_dict", {}), "trainer": rest}
 
     def setup(self, trainer: Any, *_: Any, **__: Any) -> None:
-        self.vault = Vault(self._keeping, "Lightning")
+        self.vault = Vault(self._keeping)
+        if self.vault.recalled is not None:
+            self.vault.doubt("Lightning keeps no random state, and starts an epoch's data again")
 
-    def on_train_start(self, *_: Any) -> None:
+    def on_fit_start(self, trainer: Any, *_: Any) -> None:
+        rates = [float(group["lr"]) for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        self.vault.declare_rates(rates)
+
+    def on_train_start(self, trainer: Any, *_: Any) -> None:
+        self.vault.watch(trainer.lightning_module)
         self.vault.signals.install()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
@@ -119,7 +126,7 @@ def fit(
     **options: Any,
 ) -> None:
     """`trainer.fit(*arguments, **options)`, saved in `directory` and resumed from there."""
-    strategies, keeping = _pl.strategies, Keeping.of(directory, every, keep, spare, policy)
+    strategies, keeping = _pl.strategies, Keeping.of("Lightning", directory, every, keep, spare, policy)
     if isinstance(
         trainer.strategy, strategies.FSDPStrategy | strategies.DeepSpeedStrategy | strategies.ModelParallelStrategy
     ):

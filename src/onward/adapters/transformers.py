@@ -7,16 +7,19 @@ import json
 import random
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
+from torch.utils.data import IterableDataset
 
+from onward import digests, randomness
 from onward.adapters.vault import Keeping, Place, Vault
 from onward.errors import UsageError
+from onward.feed import inspection
 from onward.policy import Policy
 
 try:
@@ -62,6 +65,11 @@ class _Keeper(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         stored, self._vault.recalled = self._vault.recalled or {}, None
+        trainer = self._trainer
+        self._vault.declare_rates([float(trainer.args.learning_rate)])
+        self._vault.watch(trainer.accelerator.unwrap_model(trainer.model))
+        if stored and (reason := _why_data_differs(trainer)):
+            self._vault.doubt(reason)
         for name, one in self._helpers().items():
             if name in stored:
                 one.load_state_dict(stored[name])
@@ -100,6 +108,25 @@ class _Keeper(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if self._moved:
             self._vault.finish(self._capture)
+
+
+def _why_data_differs(trainer: Any) -> str:
+    """The `Trainer` skips batches without loading them, and so without the draws that loading them made."""
+    if trainer.args.ignore_data_skip:
+        return "with ignore_data_skip, the Trainer starts an epoch's data again"
+    dataset = trainer.train_dataset
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+        return "Onward cannot check that the Trainer finds its place again in a stream"
+    generators = inspection.generators_in(dataset, trainer.data_collator)
+    with randomness.Preserved(generators):
+        before = digests.of([randomness.capture_host(), *map(randomness.state_of, generators)])
+        samples = [dataset[index] for index in range(min(4, len(dataset)))]
+        again = [dataset[index] for index in range(len(samples))]
+        repeats = digests.of(samples) == digests.of(again)
+        with suppress(Exception):  # the Trainer may drop columns first
+            trainer.data_collator(again)
+        after = digests.of([randomness.capture_host(), *map(randomness.state_of, generators)])
+    return "" if repeats and before == after else "loading draws random numbers, which the Trainer does not draw again"
 
 
 def _lay_out(trainer: Any, stored: dict[str, Any], folder: Path) -> None:
@@ -143,7 +170,7 @@ def train(
     """`trainer.train(**options)`, saved in `directory` (by default its `output_dir`) and resumed from there."""
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or trainer.model_init is not None:
         raise UsageError("DeepSpeed, FSDP and model_init are not supported here. Use one device or DDP, and model=.")
-    vault = Vault(Keeping.of(directory or trainer.args.output_dir, every, keep, spare, policy), "transformers")
+    vault = Vault(Keeping.of("transformers", directory or trainer.args.output_dir, every, keep, spare, policy))
     trainer.add_callback(keeper := _Keeper(trainer, vault))
     try:
         with ExitStack() as stack:

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import math
 import os
 import signal
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from onward import units
+from onward import digests, nested, units
 from onward.checkpoint import tree
+from onward.checkpoint.attributes import Attributes
 from onward.checkpoint.cadence import Cadence
 from onward.checkpoint.saver import Saver
 from onward.checkpoint.snapshot import Snapshot
 from onward.checkpoint.staging import Staging
 from onward.checkpoint.store import Store
-from onward.checkpoint.tracked import flaw_of
+from onward.checkpoint.survey import Survey, spell
+from onward.checkpoint.tracked import flaws_among
 from onward.errors import Halt, Stopped, UsageError, one_line
 from onward.loop import recall
 from onward.loop.attempt import kind_of
@@ -29,14 +30,17 @@ from onward.loop.settings import whole_number
 from onward.loop.signals import Signals
 from onward.policy import Policy
 from onward.ranks import Ranks
+from onward.record import claims
 from onward.record.journal import Journal
-from onward.record.layout import Folder, Lock, make_folder
+from onward.record.layout import Folder
 from onward.record.metrics import Metrics
+from onward.record.ownership import Ownership
 from onward.record.pulse import Phase, Pulse, import_facts
 
 Capture = Callable[[], dict[str, Any]]
 """Returns the state, with the weights under "model". Every rank calls it."""
 Place = str | os.PathLike[str]
+_USED_OF_POLICY = ("disk_wait", "stop_wait", "rank_wait")
 
 
 def _notes_on(weights: Any) -> Any:
@@ -45,24 +49,36 @@ def _notes_on(weights: Any) -> Any:
 
 @dataclass(frozen=True)
 class Keeping:
+    owner: str
     folder: Folder
     cadence: Cadence
     keep: int
     spare: Path | None
     policy: Policy
+    asked: Path
 
     @classmethod
-    def of(cls, directory: Place, every: int | str, keep: int, spare: Place | None, policy: Policy | None) -> Keeping:
-        folder = Folder(Path(os.environ.get("ONWARD_DIR") or directory).expanduser().absolute())
+    def of(
+        cls, owner: str, directory: Place, every: int | str, keep: int, spare: Place | None, policy: Policy | None
+    ) -> Keeping:
+        folder = Folder(claims.claim(directory, {"trainer": owner}))
         second = None if spare is None else Path(spare).expanduser().absolute()
-        return cls(folder, Cadence.parse(every), whole_number(keep, "keep", 1), second, policy or Policy())
+        return cls(
+            owner,
+            folder,
+            Cadence.parse(every),
+            whole_number(keep, "keep", 1),
+            second,
+            policy or Policy(),
+            claims.absolute(directory),
+        )
 
 
 class Vault:
     """The first rank writes, so the ranks must hold the same weights."""
 
-    def __init__(self, keeping: Keeping, owner: str) -> None:
-        folder, self._keeping, self._owner = keeping.folder, keeping, owner
+    def __init__(self, keeping: Keeping) -> None:
+        folder, self._keeping, self._owner = keeping.folder, keeping, keeping.owner
         self.ranks = ranks = Ranks()
         self.journal = Journal(folder, ranks.rank, ranks.world)
         self._metrics, self._pulse = Metrics(folder.metrics, writes=ranks.first), Pulse()
@@ -71,18 +87,30 @@ class Vault:
         store = Store(folder, keeping.keep, keeping.spare, Ranks(alone=True))
         self._saver, store.progress = Saver(store, self.journal, self._metrics), self._pulse.beat
         self._staging = Staging()
+        self._model: torch.nn.Module | None = None
+        self._attributes: Attributes | None = None
+        self._buffers: dict[str, str] = {}
+        self._excused: dict[str, str] = {}
+        self._unstored: list[str] = []
+        """What training has changed in the model, and the framework's checkpoint does not hold."""
+        self._doubts: list[str] = []
+        self._rates: list[float] = []
         with ExitStack() as stack:
             for close in (self._staging.close, self.journal.close, self._metrics.close, self.signals.remove):
                 stack.callback(close)
+            stack.callback(ranks.close)
+            ranks.watch_stragglers(keeping.policy.rank_wait, self.journal.straggler)
+            self._ownership = Ownership(folder, self.journal)
             if ranks.first:
-                make_folder(folder.path)
-                (lock := Lock(folder.trainer_lock)).acquire()
-                stack.callback(lock.release)
+                stack.callback(self._ownership.release)
+                self._ownership.acquire()
             self._pulse.connect(
                 ranks.rank, directory=str(folder.path), world=ranks.world, imports=import_facts(torch.__file__)
             )
+            self._pulse.note(folders=claims.claimed_folders()[:100])
             self.journal.listeners.append(self._pulse.relay)
             self.recalled = self._recall()
+            self._warn_of_policy()
             if ranks.first:
                 store.open()
             self._stack = stack.pop_all()
@@ -91,7 +119,7 @@ class Vault:
         folder = self._keeping.folder
         stored, damage = recall.to_resume(folder, self.ranks)
         if stored is None:
-            self.journal.record("started", step=0, config={"trainer": self._owner})
+            self.journal.record("started", step=0, config={"trainer": self._owner}, asked=self._keeping.asked)
             self._metrics.rewind(0, {"latest": {}, "at_step": 0})
             return None
         if (stored.state["config"] or {}).get("trainer") != self._owner:
@@ -102,11 +130,73 @@ class Vault:
         self.journal.record("resumed", message, step=self._step, epoch=self._epoch, path=str(stored.checkpoint.path))
         self._saver.forget_after(self._step)
         self._metrics.rewind(self._step, stored.state["metrics"])
+        self._unstored, self._rates = list(stored.state.get("unstored", ())), list(stored.state.get("rates", ()))
+        if self._unstored:
+            self.doubt(f"{self._owner} does not store {units.some(self._unstored, 3)}, which training had changed")
+        if stored.state.get("world", self.ranks.world) != self.ranks.world:
+            self.doubt(f"the number of ranks was {stored.state['world']} and is now {self.ranks.world}")
         state: dict[str, Any] = tree.revive(stored.state["tracked"])
         return state
 
+    def _warn_of_policy(self) -> None:
+        policy = self._keeping.policy
+        ignored = [one.name for one in fields(policy) if getattr(policy, one.name) != one.default]
+        if ignored := [name for name in ignored if name not in _USED_OF_POLICY]:
+            message = (
+                f"Policy({', '.join(f'{name}=...' for name in ignored)}) has no effect under {self._owner}, where "
+                f"Onward examines no step and no sample. Only {', '.join(_USED_OF_POLICY)} apply."
+            )
+            self.journal.record("warning", message)
+
+    def doubt(self, reason: str) -> None:
+        """Says why this resume is not exact, once it takes a step. A finished run that is only loaded stays exact."""
+        self._doubts.append(reason)
+
+    def declare_rates(self, declared: list[float]) -> None:
+        """Takes the learning rates that the script has set, before the stored ones are loaded over them."""
+        before = self._rates = self._rates or declared
+        if before != declared:
+            message = (
+                f"The script's learning rate is now {units.some([f'{rate:g}' for rate in declared])}, but "
+                f"{self._owner} goes on with the stored schedule, which began at "
+                f"{units.some([f'{rate:g}' for rate in before])}. To use the new rate, choose another folder."
+            )
+            self.journal.record("warning", message, step=self._step)
+
+    def watch(self, model: torch.nn.Module) -> None:
+        """Notes how the model stands before training, to tell what becomes non-finite and what is not stored."""
+        self._model, held = model, {id(one) for one in [*model.parameters(), *model.buffers()]}
+        self._attributes = Attributes("model", model, lambda: Survey(held))
+        self._buffers = {name: digests.of(one) for name, one in self._unsaved_buffers().items()}
+        weights = nested.arrays(model.state_dict(), "model")
+        self._excused = {name: flaw for name, flaw in flaws_among(weights).items() if flaw != "NaN"}
+
+    def _unsaved_buffers(self) -> dict[str, torch.Tensor]:
+        assert self._model is not None
+        saved = self._model.state_dict().keys()
+        return {name: one for name, one in self._model.named_buffers() if name not in saved}
+
+    def _look_for_unstored(self) -> None:
+        if self._attributes is None:
+            return
+        # A framework keeps its own business in attributes whose names begin with an underscore.
+        changes = self._attributes.changes()
+        routes = [route for route, change in changes.items() if change[0] != "replaced"]
+        names = [spell("model", route) for route in routes if not any(str(key).startswith("_") for key in route)]
+        buffers = self._unsaved_buffers().items()
+        names += [f"model.{name}" for name, one in buffers if digests.of(one) != self._buffers.get(name)]
+        if new := [name for name in names if name not in self._unstored]:
+            self._unstored += new
+            message = (
+                f"Training changes {units.some(new, 3)}, which {self._owner} does not store, so a resume would start "
+                "it afresh. If the weights depend on it, register it as a persistent buffer."
+            )
+            self.journal.record("warning", message, step=self._step, untracked=", ".join(new))
+
     def beat(self, step: int | None = None, epoch: int = 0) -> None:
         if step is not None:
+            while self._doubts:
+                self.journal.inexact(self._doubts.pop(0), self._step)
             self._step, self._epoch = step, epoch
         self._pulse.move(Phase.BODY, self._step, self._epoch, 0)
 
@@ -124,7 +214,7 @@ class Vault:
         saver = self._saver
         first_save = saver.safe_step is None and not saver.last.failures
         due = first_save or self._keeping.cadence.due(self._step, time.monotonic(), saver.last, writing=saver.writing)
-        self._wanted |= self.ranks.first and due
+        self._wanted |= self.ranks.first and (self._ownership.mend(self._step, time.monotonic(), at_once=due) or due)
         if capture is not None:
             wanted, stop = self.ranks.highest([self._wanted, self.signals.received])
             if wanted or stop:
@@ -138,15 +228,15 @@ class Vault:
         self._pulse.beat(Phase.SAVING)
         self._saver.clear_the_way()
         started, state, self._wanted = time.monotonic(), capture(), False
-        weights = {name: one for name, one in state["model"].items() if isinstance(one, torch.Tensor)}
-        spoilt = [
-            name
-            for name, one in weights.items()
-            if one.is_floating_point() and not math.isfinite(one.sum()) and flaw_of(one) == "NaN"
-        ]
-        if self.ranks.any(bool(spoilt)):
+        # A scheduler's best loss begins as infinite, so only the weights and the optimizers' state are checked.
+        optimizers = state.get("optimizer") or state.get("trainer", {}).get("optimizer_states")
+        leaves = [*nested.leaves(state["model"], "model"), *nested.leaves(optimizers, "optimizer")]
+        flaws = flaws_among((name, one) for name, one in leaves if isinstance(one, torch.Tensor))
+        spoilt = [f"{name} is {flaw}" for name, flaw in flaws.items() if self._excused.get(name) != flaw]
+        self._look_for_unstored()
+        if spoilt := max(self.ranks.gather(spoilt)):
             raise Halt(
-                f"Halted at step {self._step:,}: the weights are NaN ({units.some(spoilt, 3)}), and were not saved. "
+                f"Halted at step {self._step:,}: {units.some(spoilt, 3)}, so nothing was saved. "
                 "Lower the learning rate or mend the data, and run again to go on from the last checkpoint."
             )
         if self.ranks.first:
@@ -167,6 +257,7 @@ class Vault:
             }
             notes = {name: {"kind": "object"} for name in state} | {"model": _notes_on(state["model"])}
             whole = {"tracked": state, "notes": notes, "config": {"trainer": self._owner}, "metrics": metrics}
+            whole |= {"unstored": self._unstored, "rates": self._rates, "world": self.ranks.world}
             snapshot = Snapshot.take(whole, facts, staging=self._staging)
             self._saver.submit(snapshot, time.monotonic() - started)
 

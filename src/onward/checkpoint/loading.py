@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,15 +14,18 @@ import safetensors
 import safetensors.torch
 import torch
 
-from onward import units
+from onward import randomness, units
 from onward.checkpoint import tensor_file
 from onward.checkpoint.snapshot import part_name
 from onward.checkpoint.tree import Decoder
-from onward.errors import Halt, UsageError
-from onward.record import catalog
+from onward.errors import Halt, UsageError, one_line
+from onward.record import catalog, claims
 from onward.record.catalog import Checkpoint, Damaged
 from onward.record.journal import say
 from onward.record.layout import Folder
+
+OPEN_RUNS: dict[str, Callable[[str | int], Callable[[int], None]]] = {}
+"""For each folder that this process trains into, a function that finishes its saves before it is read."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,9 @@ def read(path: Path, *, rank: int = 0, world: int | None = None) -> Stored:
         tensors = tensor_file.read_whole(path / file, manifest["files"].get(file, {})) if world is None else None
         if tensors is None:
             catalog.verify_file(path, manifest, file)
-            tensors = safetensors.torch.load_file(path / file)
+            tensors = catalog.reading(path / file, lambda: safetensors.torch.load_file(path / file))
             tensors = {key: one.clone() for key, one in tensors.items()} if world is None else tensors
-        return json.loads((path / f"{name}.json").read_bytes()), tensors
+        return json.loads(catalog.reading(text := path / f"{name}.json", text.read_bytes)), tensors
 
     def pieces_of(key: str) -> list[tuple[list[int], torch.Tensor]]:
         owners = [own] if world == stored_world else range(stored_world)
@@ -57,9 +61,23 @@ def read(path: Path, *, rank: int = 0, world: int | None = None) -> Stored:
     try:
         decoder = Decoder(part(0)[1] | part(own)[1], pieces_of, to_restore=world is not None)
         state = decoder.decode(part(own)[0]["tree"])
-    except (OSError, ValueError, LookupError, TypeError, RecursionError, safetensors.SafetensorError) as error:
-        raise Damaged(f"its contents cannot be decoded ({error})") from None
+    except (ValueError, LookupError, TypeError, RecursionError, safetensors.SafetensorError) as error:
+        # The checksums have matched, so this is no damage. torch also reports a Ctrl-C as a ValueError.
+        raise catalog.Unreadable(
+            f"{path} is whole, but could not be decoded ({one_line(error)}). Nothing was changed. Try again, with "
+            "the packages that wrote it."
+        ) from None
+    if rank >= stored_world and "run" in state:
+        _give_own_random_state(state, rank)
     return Stored(Checkpoint(manifest["step"], 0, path), manifest, state)
+
+
+def _give_own_random_state(state: dict[str, Any], rank: int) -> None:
+    """Without this, a rank that the checkpoint did not have would draw the same dropout as a stored one."""
+    run = state["run"]
+    run["entry_random"] = randomness.for_new_rank(run["entry_random"], rank)
+    for holder in filter(None, [state, run["lead_in"], *run["marks"]]):
+        holder["random"] = randomness.for_new_rank(holder["random"], rank)
 
 
 def choose(path: str | os.PathLike[str], which: str | int) -> Stored:
@@ -121,9 +139,14 @@ def load(path: str | os.PathLike[str], which: str | int = "latest") -> Loaded:
     """The tracked state of a run, a checkpoint or a reproduction, as state dicts by name, on the CPU.
 
     `which` is "latest", "best" or a step. A damaged checkpoint is passed over with a message. The result also has
-    the attributes `step` and `config`.
+    the attributes `step` and `config`. Inside a run, it first waits for what that run is saving.
     """
+    path = claims.stand_in_for(path)
+    before_reading = OPEN_RUNS.get(os.path.realpath(path))
+    after_reading = before_reading(which) if before_reading else None
     stored = choose(path, which)
+    if after_reading is not None:
+        after_reading(stored.checkpoint.step)
     loaded = Loaded(stored.state["tracked"])
     loaded.step, loaded.config = stored.checkpoint.step, stored.state.get("config") or {}
     for name, notes in stored.state.get("notes", {}).items():

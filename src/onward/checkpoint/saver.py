@@ -46,6 +46,10 @@ class Saver:
     def behind(self) -> bool:
         return bool(self._unsaved)
 
+    @property
+    def holds_a_best(self) -> bool:
+        return any(snapshot.facts["best"] for snapshot in self._unsaved)
+
     def wait(self, timeout: float | None = None) -> None:
         if self._thread is not None:
             self._thread.join(timeout)
@@ -108,7 +112,7 @@ class Saver:
 
     def _work(self, stall: float, training: bool) -> None:
         try:
-            self._metrics.sync()
+            self._check_log("metrics.jsonl", self._metrics.sync())
             while self._unsaved:
                 started, processor = time.monotonic(), time.thread_time()
                 outcome = self._store.write(self._unsaved[0])
@@ -153,14 +157,21 @@ class Saver:
             stall=round(stall, 4),
             seconds=round(seconds, 4),
         )
-        self._journal.sync()
+        self._check_log("journal.jsonl", self._journal.sync())
+
+    def _check_log(self, name: str, error: OSError | None) -> None:
+        if error is not None:
+            message = f"{name} could not be synced ({error.strerror}), so its latest lines may be lost."
+            self._journal.once(f"sync {name}", "warning", f"{message} The weights do not depend on it.")
 
     def _report_failure(self, step: int, outcome: Outcome, training: bool) -> None:
         explained = [_explain(refusal, outcome.byte_count) for refusal in outcome.refusals]
         causes = "; as for the spare, ".join(cause for cause, _ in explained)
         cure = explained[0][1] + (", or pass spare= a folder on another disk." if len(explained) == 1 else ".")
         self.trouble = f"{causes}. {cure}"
-        if not training:
+        if outcome.freed:
+            causes += f". Deleting {', '.join(outcome.freed)} did not help, so the other checkpoints are kept"
+        elif not training:
             return
         safe = "nothing is saved yet" if self.safe_step is None else f"step {self.safe_step:,} is safe"
         first = outcome.refusals[0]
@@ -168,7 +179,8 @@ class Saver:
             "save_failed",
             f"Step {step:,} was not saved: {causes}. Training goes on, {safe}, and the next try is within "
             f"{units.duration(retry_delay(self.last.failures))}. {cure}",
-            aloud=self._worth_saying(f"failed {first.errno}"),
+            aloud=self._worth_saying(f"failed {first.errno}") or bool(outcome.freed),
+            deleted=outcome.freed,
             step=step,
             error=errno.errorcode.get(first.errno or 0, "unknown"),
             disk=str(first.disk.mount),

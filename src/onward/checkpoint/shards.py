@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from onward import nested
+
 
 def is_distributed(tensor: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and no DTensor exists without it
@@ -33,6 +35,8 @@ class Sharded:
         self.shape, self.dtype, self.pieces = shape, pieces[0][1].dtype, pieces
 
     def region(self, offset: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
+        if nested.is_wrapper(own := self.pieces[0][1]):  # it is read only by the rank that stored it
+            return nested.map_plain(torch.clone, own)
         region = torch.empty(list(shape), dtype=self.dtype, device="cpu")
         filled = 0
         for start, piece in self.pieces:
@@ -61,5 +65,5 @@ def laid_out_like(stored: Any, live: Any) -> Any:
         return stored
     if isinstance(stored, torch.Tensor):
         stored = Sharded(stored.shape, [([0] * stored.ndim, stored)])
-    piece = stored.region(offset_of(live), local(live).shape).to(local(live).device)
+    piece = nested.map_plain(lambda one: one.to(live.device), stored.region(offset_of(live), local(live).shape))
     return type(live).from_local(piece, live.device_mesh, live.placements, shape=live.shape, stride=live.stride())

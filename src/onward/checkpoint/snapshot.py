@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from onward import digests
 from onward.checkpoint import tensor_file
 from onward.checkpoint.staging import Staging
 from onward.checkpoint.tree import Encoder
+from onward.ranks import Ranks
 
 
 def part_name(rank: int) -> str:
     return f"rank-{rank}" if rank else "state"
+
+
+def _unlike_first_rank(encoder: Encoder, ranks: Ranks) -> dict[str, torch.Tensor]:
+    """Compared byte for byte: under ZeRO, or with a layer that each rank has for itself, the ranks' tensors differ."""
+    own = {key: digests.of(tensor) for key, tensor in encoder.tensors.items() if key not in encoder.offsets}
+    firsts = ranks.from_first(own)
+    shared = set() if ranks.first else {key for key, digest in own.items() if firsts.get(key) == digest}
+    return {key: tensor for key, tensor in encoder.tensors.items() if key not in shared}
 
 
 @dataclass(frozen=True)
@@ -29,16 +40,16 @@ class Snapshot:
         cls,
         state: Any,
         facts: dict[str, Any],
-        rank: int = 0,
-        borrowed: Collection[Any] = (),
+        ranks: Ranks | None = None,
         *,
         live: bool = False,
         staging: Staging | None = None,
     ) -> Snapshot:
-        """Tensors in `borrowed` are referred to and not copied: rank 0 holds the same."""
-        encoder = Encoder(borrowed=borrowed)
+        """With `ranks`, all of them call this together, and a tensor that equals rank 0's is left to rank 0."""
+        encoder = Encoder()
         text = json.dumps({"tree": encoder.encode(state), "offsets": encoder.offsets}, separators=(",", ":"))
-        part, tensors = part_name(rank), tensor_file.blocks(encoder.tensors)
+        own = encoder.tensors if ranks is None or ranks.world == 1 else _unlike_first_rank(encoder, ranks)
+        part, tensors = part_name(ranks.rank if ranks else 0), tensor_file.blocks(own)
         return cls(
             facts,
             {

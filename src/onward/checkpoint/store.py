@@ -17,10 +17,12 @@ from onward.checkpoint.retention import Held
 from onward.checkpoint.snapshot import Snapshot
 from onward.ranks import Ranks
 from onward.record import catalog
-from onward.record.catalog import Checkpoint, Damaged
-from onward.record.layout import Folder, make_folder, sync_folder
+from onward.record.catalog import Checkpoint, Damaged, Unreadable
+from onward.record.layout import Folder, make_folder, make_link, sync_folder
 
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_ROUNDING = 1 << 15
+"""What a checkpoint's files and folder may take beyond their bytes."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Store:
         self._ranks = ranks
         self._spare_root = spare
         self._held: dict[Path, Held] = {}
-        self._spare_link = folder.path / f"spare-{folder.mark}"
+        self._deleted_in_vain = False
         self.progress: Callable[[], None] = lambda: None
 
     def open(self) -> None:
@@ -114,31 +116,27 @@ class Store:
             return
         with suppress(OSError):
             make_folder(self._folder.checkpoints)
-        self._link_spare()
+        with suppress(OSError):
+            self.spare_shelf()
         for shelf in self._folder.own_shelves():
             catalog.sweep(shelf, catalog.PARTIAL, catalog.TRASH)
 
-    def _link_spare(self) -> None:
-        """Made at the start, while there is still room. Through it, readers find what the spare holds."""
+    def spare_shelf(self) -> Path | None:
+        """This run's folder in the spare. Readers find it by a link, which is made while there is still room."""
         if self._spare_root is None:
-            return
+            return None
         root = self._spare_root.resolve()
-        links = [link for link in self._folder.own_shelves()[1:] if link.resolve().parent == root]
-        if links:
-            self._spare_link = links[0]
-            return
+        for shelf in self._folder.own_shelves()[1:]:
+            if shelf.resolve().parent == root:
+                return shelf.resolve()
         for serial in itertools.count():
             # An earlier run in a folder of the same name may have left checkpoints in the spare.
             suffix = self._folder.mark + (f"-{serial}" if serial else "")
-            target, self._spare_link = (
-                root / f"{self._folder.path.name}-{suffix}",
-                self._folder.path / f"spare-{suffix}",
-            )
-            if not os.path.exists(target) and not os.path.lexists(self._spare_link):
+            shelf, link = root / f"{self._folder.path.name}-{suffix}", self._folder.path / f"spare-{suffix}"
+            if not os.path.exists(shelf) and not os.path.lexists(link):
                 break
-        with suppress(OSError):
-            self._spare_link.symlink_to(target, target_is_directory=True)
-            sync_folder(self._folder.path)
+        make_link(link, shelf)
+        return shelf
 
     def write(self, snapshot: Snapshot) -> Outcome:
         ranks = self._ranks
@@ -147,32 +145,29 @@ class Store:
         refusals: list[Refusal] = []
         freed: list[str] = []
         for shelf in shelves:
-            while True:
-                free = ranks.from_first(Disk.under(shelf).free)
-                error: OSError | None = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                if free is None or free >= need:  # filling a shared disk even for a moment harms its other users
-                    error = publish(shelf, name, snapshot, ranks, self.progress)
-                if error is None:
-                    if ranks.first:
-                        with suppress(OSError):
-                            self._prune()
-                    return Outcome(shelf / name, need, refusals, freed)
-                victim = ranks.from_first(self._make_room(shelf, error, need) if ranks.first else None)
-                if victim is None:
-                    refusals.append(Refusal(shelf, error.errno, error.strerror or str(error), Disk.under(shelf)))
-                    break
-                freed.append(victim)
+            free = ranks.from_first(Disk.under(shelf).free)
+            error: OSError | None = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            if free is None or free >= need:  # filling a shared disk even for a moment harms its other users
+                error = publish(shelf, name, snapshot, ranks, self.progress)
+            if error and (victims := ranks.from_first(self._make_room(shelf, error, need) if ranks.first else [])):
+                freed += victims
+                error = publish(shelf, name, snapshot, ranks, self.progress)  # Lustre and ZFS show freed room late
+            if error is None:
+                self._deleted_in_vain = False
+                if ranks.first:
+                    with suppress(OSError, Unreadable):
+                        self._prune()
+                return Outcome(shelf / name, need, refusals, freed)
+            refusals.append(Refusal(shelf, error.errno, error.strerror or str(error), Disk.under(shelf)))
+        self._deleted_in_vain |= bool(freed)
         return Outcome(None, need, refusals, freed)
 
     def _destination(self, step: int) -> tuple[str, list[Path]]:
-        serials = []
+        serials, shelves = [], [self._folder.checkpoints]
         with suppress(OSError):
             serials = [one.serial for one in catalog.find(self._folder) if one.step == step]
-        shelves = [self._folder.checkpoints]
-        if self._spare_root is not None and not self._spare_link.is_symlink():
-            self._link_spare()
-        if self._spare_root is not None and self._spare_link.is_symlink():
-            shelves.append(self._spare_link.resolve())
+        with suppress(OSError):
+            shelves += filter(None, [self.spare_shelf()])
         return catalog.name_for(step, max(serials, default=-1) + 1), shelves
 
     def _inventory(self) -> list[tuple[Checkpoint, Held]]:
@@ -194,10 +189,13 @@ class Store:
         for index in retention.surplus([held for _, held in inventory], self._keep):
             catalog.remove(inventory[index][0].path)
 
-    def _make_room(self, shelf: Path, error: OSError, need: int) -> str | None:
-        """Deletes one checkpoint if that can help, and returns its name."""
-        if error.errno not in _OUT_OF_ROOM:
-            return None
+    def _make_room(self, shelf: Path, error: OSError, need: int) -> list[str]:
+        """Deletes as few checkpoints as should do, and returns their names.
+
+        If that has failed, the room went to someone else, and nothing more is deleted until a save has worked.
+        """
+        if error.errno not in _OUT_OF_ROOM or self._deleted_in_vain:
+            return []
         try:
             inventory = self._inventory()
             while inventory and not self._is_whole(inventory[-1]):  # never trade a whole one for a rotten one
@@ -208,14 +206,20 @@ class Store:
                 for index, (checkpoint, _) in enumerate(inventory)
                 if index not in safe and checkpoint.path.parent.resolve() == shelf.resolve()
             ]
-            gain = sum(file.stat().st_size for victim in victims for file in victim.iterdir())
-        except OSError:
-            return None
+            sizes = [sum(file.stat().st_size for file in victim.iterdir()) for victim in victims]
+        except (OSError, Unreadable):
+            return []
         free = Disk.under(shelf).free
-        if not victims or (free is not None and free + gain < need):
-            return None
-        catalog.remove(victims[0])
-        return None if os.path.exists(victims[0]) else victims[0].name
+        if free is not None and free < need + _ROUNDING:
+            least, enough = need - free, need - free + _ROUNDING
+        else:  # a quota does not show what is left, so about one checkpoint's worth goes
+            least = enough = need * 9 // 10
+        if sum(sizes) < least:
+            return []
+        chosen = [victim for number, victim in enumerate(victims) if sum(sizes[:number]) < enough]
+        for victim in chosen:
+            catalog.remove(victim)
+        return [victim.name for victim in chosen if not os.path.exists(victim)]
 
     @staticmethod
     def _is_whole(entry: tuple[Checkpoint, Held]) -> bool:
@@ -228,6 +232,7 @@ class Store:
     def discard_after(self, kept: Checkpoint) -> None:
         """Newest first, so that a kill half-way leaves a past that really happened."""
         if self._ranks.first:
-            for checkpoint, _ in reversed(self._inventory()):
-                if (checkpoint.step, checkpoint.serial) > (kept.step, kept.serial):
+            own = self._folder.own_shelves()
+            for checkpoint in reversed(catalog.find(self._folder)):
+                if checkpoint.path.parent in own and (checkpoint.step, checkpoint.serial) > (kept.step, kept.serial):
                     catalog.remove(checkpoint.path)

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from onward import nested, randomness
-from onward.checkpoint import shards, tree
+from onward.checkpoint import tree
+from onward.checkpoint.adapters import wrapped_optimizers
 from onward.checkpoint.adapters.base import (
+    AcceleratorAdapter,
     Adapter,
+    Functions,
     GeneratorAdapter,
     ScalerAdapter,
     StateAdapter,
@@ -21,11 +26,20 @@ from onward.checkpoint.adapters.base import (
     misfit,
 )
 from onward.checkpoint.adapters.module import ModuleAdapter
-from onward.checkpoint.adapters.optimizer import OptimizerAdapter, SchedulerAdapter
+from onward.checkpoint.adapters.optimizer import OptimizerAdapter
+from onward.checkpoint.adapters.scheduler import SchedulerAdapter, inner_scheduler, is_scheduler
+from onward.checkpoint.attributes import Attributes, Changes
 from onward.checkpoint.edits import Edit
+from onward.checkpoint.foreign import Packer
+from onward.checkpoint.survey import Survey
 from onward.errors import UsageError
 from onward.state import State
 
+_IN_A_MARK = 1 << 16
+"""An epoch's head sees a larger attribute as the checkpoint has it, and not as it first saw it."""
+_BESIDE_A_STATE_DICT = 1 << 22
+_IN_A_SOURCE = 1 << 28
+_ACCELERATOR = "accelerate.accelerator.Accelerator"
 _SIMPLE: list[tuple[Any, type[Adapter]]] = [
     (nn.Module, ModuleAdapter),
     (torch.Tensor, TensorAdapter),
@@ -49,18 +63,30 @@ def sums(tensors: Sequence[torch.Tensor]) -> list[float]:
 
 
 def _real_values(tensor: torch.Tensor) -> torch.Tensor:
-    values = shards.local(tensor).detach()
+    values = tensor.detach()
     values = values._values() if values.is_sparse else values
     return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
 
 
 def flaw_of(tensor: torch.Tensor) -> str:
     """Returns "NaN", "infinite" or nothing."""
-    values = _real_values(tensor)
-    if not values.is_floating_point():
-        return ""
-    values = values.float() if values.element_size() == 1 else values
-    return "NaN" if values.isnan().any() else "infinite" if values.isinf().any() else ""
+    parts = [_real_values(part) for part in nested.plain_tensors(tensor)]
+    parts = [part.float() if part.element_size() == 1 else part for part in parts if part.is_floating_point()]
+    return "NaN" if any(one.isnan().any() for one in parts) else "infinite" * any(one.isinf().any() for one in parts)
+
+
+def flaws_among(named: Iterable[tuple[str, torch.Tensor]], finite: Collection[Any] = ()) -> dict[str, str]:
+    """The tensors that are not finite, and how. `finite` has the identities of some that need no look."""
+    parts = [
+        (name, part)
+        for name, tensor in named
+        if not is_lazy(tensor)
+        for part in nested.plain_tensors(tensor)
+        if (part.is_floating_point() or part.is_complex()) and not (finite and _is_among(part, finite))
+    ]
+    totals = sums([part for _, part in parts])
+    suspects = (named_part for named_part, total in zip(parts, totals, strict=True) if not math.isfinite(total))
+    return {name: flaw for name, part in suspects if (flaw := flaw_of(part))}
 
 
 def _is_among(tensor: torch.Tensor, identities: Collection[Any]) -> bool:
@@ -68,8 +94,25 @@ def _is_among(tensor: torch.Tensor, identities: Collection[Any]) -> bool:
     return ordinary and tree.identity(tensor) in identities
 
 
+def address(tensor: torch.Tensor) -> int:
+    """Where its data begins. It serves only to word a message, and never to decide what is stored."""
+    plain = nested.plain_tensors(tensor)[0]
+    return id(plain) if plain.is_sparse or is_lazy(plain) else plain.data_ptr()
+
+
+def _is_function(value: Any) -> bool:
+    return callable(value) and not isinstance(value, nn.Module | type)
+
+
+def is_accelerator(value: Any) -> bool:
+    return any(f"{kind.__module__}.{kind.__name__}" == _ACCELERATOR for kind in type(value).__mro__)
+
+
 class Tracked:
-    def __init__(self, objects: Mapping[str, Any]) -> None:
+    """Everything that a checkpoint holds of the script's: its tracked objects, and its data's plain attributes."""
+
+    def __init__(self, objects: Mapping[str, Any], variables: Callable[[], Mapping[int, str]] = dict) -> None:
+        """`variables` gives the script's names for its parameters, by id."""
         if not isinstance(objects, Mapping) or not all(isinstance(name, str) for name in objects):
             raise UsageError("Name the objects to track, as in Run(directory, dict(model=model, optimizer=optimizer)).")
         self.adapters: dict[str, Adapter] = {}
@@ -78,30 +121,103 @@ class Tracked:
         self.excused: dict[str, str] = {}
         """Tensors that were not finite to begin with, such as masks of -inf, and how."""
         # Each kind is restored after those that it refers to.
-        later = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
-        for name, target in sorted(objects.items(), key=lambda item: [isinstance(item[1], k) for k in later[::-1]]):
+        self._variables = variables
+        order = sorted(objects.items(), key=lambda item: (is_scheduler(item[1]), isinstance(item[1], Optimizer)))
+        for name, target in order:
             if target is not None:
                 adapter = self.adapters[name] = self._adapt(name, target)
                 self.modules += [adapter] if isinstance(adapter, ModuleAdapter) else []
                 self.optimizers += [adapter] if isinstance(adapter, OptimizerAdapter) else []
         self._undoable = [a for a in self.adapters.values() if isinstance(a, StateAdapter | GeneratorAdapter)]
         randomness.note_devices(list(self.parameters().values()))
+        self.attributes: dict[str, Attributes] = {}
+        """By the name of a tracked object, or of a variable that holds a source of data in use."""
+        self.sources: dict[str, Attributes] = {}
+        """All that may come into use as a source of data."""
+        self._elsewhere = self.stored_ids()
+        for name, adapter in self.adapters.items():
+            if isinstance(adapter, ModuleAdapter | OptimizerAdapter):
+                self.attributes[name] = Attributes(name, adapter.target, lambda: Survey(self._elsewhere))
+            elif type(adapter) is Adapter:
+                self.attributes[name] = Attributes(
+                    name, adapter.target, lambda: Survey(self._elsewhere, _BESIDE_A_STATE_DICT)
+                )
+        self._first_structure = self.structure()
+        self.lost: list[str] = []
+        """Attributes that the last restore could not put back."""
 
     def _adapt(self, name: str, target: Any) -> Adapter:
         for kind, adapter in _SIMPLE:
             if isinstance(target, kind):
                 return adapter(name, target)
-        if isinstance(target, torch.optim.Optimizer):
-            return OptimizerAdapter(name, target, self.parameters)
-        if isinstance(target, torch.optim.lr_scheduler.LRScheduler):
-            owner = next((one for one in self.optimizers if one.target is getattr(target, "optimizer", None)), None)
-            return SchedulerAdapter(name, target, owner)
+        if isinstance(target, Optimizer):
+            named = set(map(id, self.parameters().values()))
+            all_named = all(id(one) in named for group in target.param_groups for one in group["params"])
+            return OptimizerAdapter(name, target, self.parameters, {} if all_named else self._variables())
+        if is_scheduler(target):
+            driven = getattr(inner_scheduler(target), "optimizer", None)
+            families = ((one, wrapped_optimizers.family(one.target).values()) for one in self.optimizers)
+            return SchedulerAdapter(name, target, next((one for one, all_ in families if driven in all_), None))
+        if is_accelerator(target):
+            return AcceleratorAdapter(name, target)
+        if type(target) in (tuple, list) and len(target) == 2 and all(map(_is_function, target)):
+            return Adapter(name, Functions(*target))
         if callable(getattr(target, "state_dict", None)) and callable(getattr(target, "load_state_dict", None)):
             return Adapter(name, target)
         raise UsageError(
             f"{name} is a {type(target).__name__}, which cannot be tracked: it has no state_dict and load_state_dict. "
-            f"Keep loose values in a State, as in state = onward.State({name}=...), and track that."
+            f"Keep plain values in a State, as in state = onward.State({name}=...), and track that. For any other "
+            f"object, track two functions, as in dict({name}=(get_state, set_state)): the first returns its state as "
+            "plain data, and the second puts that back."
         )
+
+    def stored_ids(self) -> set[int]:
+        """The ids of the tracked objects, and of the tensors that their state dicts are known to hold."""
+        found = {id(adapter.target) for adapter in self.adapters.values()}
+        found |= {id(tensor) for adapter in self.adapters.values() for _, tensor, _ in adapter.weights()}
+        for adapter in self.optimizers:
+            for optimizer in wrapped_optimizers.family(adapter.target).values():
+                found |= {id(optimizer.param_groups), *map(id, optimizer.param_groups)}
+        return found
+
+    def watch_source(self, name: str, source: Any, apart: Collection[int] = ()) -> Attributes:
+        """Notes how a dataset, sampler or loader stands. Its changes are stored once it is put in `attributes`."""
+        # A source's generators are reseeded for each batch, so their state is of no account.
+        return Attributes(name, source, lambda: Survey(self._elsewhere.union(apart), _IN_A_SOURCE, generators=False))
+
+    def changes(self, names: Iterable[str] | None = None, **options: Any) -> dict[str, Changes]:
+        """The attributes that training has changed, by object."""
+        self._elsewhere = self.stored_ids()
+        packer = Packer(Tracked, self.parameters())
+        found = {
+            name: self.attributes[name].changes(**options) for name in self.attributes if not names or name in names
+        }
+        return {name: packer.pack(changes) if changes else changes for name, changes in found.items()}
+
+    def restore_changes(self, stored: Mapping[str, Changes], *, others: bool = True) -> None:
+        """With `others`, a source that is not named there goes back to how the script set it up."""
+        self._elsewhere = self.stored_ids()
+        self.attributes |= {name: self.sources[name] for name in stored if name in self.sources}
+        packer = Packer(Tracked, self.parameters())
+        self.lost = [name for name, changes in stored.items() if changes and name not in self.attributes]
+        named = {id(self.attributes[name]) for name in stored if name in self.attributes}
+        for name, attributes in self.attributes.items():
+            if name in stored or (others and name in self.sources and id(attributes) not in named):
+                self.lost += attributes.restore(packer.unpack(stored.get(name, {})))
+
+    def structure(self) -> dict[str, str]:
+        return {key: layer for module in self.modules for key, layer in module.structure().items()}
+
+    def has_other_layers(self, restructured: Mapping[str, str | None]) -> bool:
+        """Whether the layers are not as they were then. Hooks do not count, since an epoch's tail may remove them."""
+        then, now = self._first_structure | dict(restructured), self.structure()
+        layers = ((then.get(key) or "", now.get(key, "")) for key in then | now if then.get(key) != "")
+        return any(old.rpartition(" ")[0] != new.rpartition(" ")[0] for old, new in layers)
+
+    def restructured(self) -> dict[str, str | None]:
+        """The layers that are not as they were on entering the run, as they are now."""
+        first, now = self._first_structure, self.structure()
+        return {key: now.get(key) for key in first | now if "" != first.get(key) != now.get(key)}
 
     def of_kind(self, kind: str) -> list[Any]:
         return [adapter.target for adapter in self.adapters.values() if adapter.kind == kind]
@@ -116,6 +232,8 @@ class Tracked:
         return {
             "tracked": {name: adapter.state() for name, adapter in self.adapters.items()},
             "notes": {name: {"kind": adapter.kind, **adapter.notes()} for name, adapter in self.adapters.items()},
+            "attributes": self.changes(),
+            "structure": self.restructured(),
             "excused": self.excused,
             "random": randomness.capture(),
         }
@@ -125,8 +243,8 @@ class Tracked:
         if not any(optimizer.loose for optimizer in self.optimizers):
             return []
         states = [adapter.state() for adapter in self.adapters.values() if adapter.kind in ("object", "state")]
-        held = {leaf.data_ptr() for _, leaf in nested.leaves(states) if isinstance(leaf, torch.Tensor)}
-        return [one.name for one in self.optimizers if any(p.data_ptr() not in held for p in one.loose.values())]
+        held = {address(leaf) for _, leaf in nested.leaves(states) if isinstance(leaf, torch.Tensor)}
+        return [one.name for one in self.optimizers if any(address(p) not in held for p in one.loose.values())]
 
     def expected_optimizer_bytes(self) -> int:
         """A guess at the state that optimizers make at their first step."""
@@ -151,10 +269,17 @@ class Tracked:
 
     def restore(self, stored: Mapping[str, Any], *, entering: bool = False) -> list[Edit]:
         edits: list[Edit] = []
-        reshaped = self._reshaped(stored)
+        reshaped, changes = self._reshaped(stored), stored.get("attributes", {})
+        # An object of unknown kind has the last word on its own attributes.
+        opaque = {name for name, adapter in self.adapters.items() if type(adapter) is Adapter}
+        self.restore_changes({name: changes[name] for name in changes.keys() & opaque}, others=False)
         for name, adapter in self.adapters.items():
             if (notes := stored["notes"].get(name)) and notes["kind"] == adapter.kind:
                 adapter.restore(stored["tracked"][name], notes | {"reshaped": reshaped}, edits, entering=entering)
+        self.restore_changes(
+            {name: changes[name] for name in changes if name not in opaque}, others="attributes" in stored
+        )
+        torch.clear_autocast_cache()  # it holds casts of the weights that were just replaced
         self.excused = self.excused | stored["excused"]
         if not entering:
             randomness.restore(stored["random"])
@@ -172,57 +297,44 @@ class Tracked:
         for optimizer in self.optimizers:
             optimizer.observe(outside_loops=outside_loops)
 
-    def mark(self, adapters: Iterable[Adapter] | None = None) -> dict[str, Any]:
-        """Everything but the weights: what code between two iterators saw, so that it can see it again."""
-        chosen = self.adapters.values() if adapters is None else adapters
-        marks = {adapter.name: (adapter.kind, adapter.mark()) for adapter in chosen}
+    def _mark(self, adapters: Iterable[Adapter]) -> dict[str, Any]:
+        marks = {adapter.name: (adapter.kind, adapter.mark()) for adapter in adapters}
         return {"random": randomness.capture(), "marks": marks}
 
+    def mark(self) -> dict[str, Any]:
+        """Everything but the weights: what code between two iterators saw, so that it can see it again."""
+        known = [name for name in self.attributes if type(self.adapters.get(name)) is not Adapter]
+        changes = self.changes(known, copied=True, largest=_IN_A_MARK) if known else {}
+        return self._mark(self.adapters.values()) | {"attributes": changes, "structure": self.restructured()}
+
     def mark_step(self) -> dict[str, Any]:
-        """What a forward pass may change, other than buffers."""
-        return self.mark(self._undoable)
+        """The `State`s and generators, which a forward pass may change."""
+        return self._mark(self._undoable)
 
     def return_to(self, mark: Mapping[str, Any]) -> None:
         for name, adapter in self.adapters.items():
             kind, held = mark["marks"].get(name, (None, None))
             if kind == adapter.kind and held is not None:
                 adapter.return_to(held, [])
+        if "attributes" in mark:
+            self.restore_changes(mark["attributes"])
         randomness.restore(mark["random"])
 
     def _weights(self) -> list[tuple[str, torch.Tensor, bool]]:
-        return [
-            (name, tensor, replicable)
-            for adapter in self.adapters.values()
-            for name, tensor, replicable in adapter.weights()
-            if not is_lazy(tensor) and (tensor.is_floating_point() or tensor.is_complex())
-        ]
+        return [weight for adapter in self.adapters.values() for weight in adapter.weights()]
 
     def flaws(self, finite: Collection[Any] = ()) -> dict[str, str]:
         """Weights, buffers and optimizer state that are not finite, by name. `finite` has identities to pass over."""
-        weights = [one for one in self._weights() if not (finite and _is_among(one[1], finite))]
-        totals = sums([tensor for _, tensor, _ in weights])
-        found = {
-            name: flaw_of(tensor) for (name, tensor, _), t in zip(weights, totals, strict=True) if not math.isfinite(t)
-        }
-        return {name: flaw for name, flaw in found.items() if flaw and self.excused.get(name) not in (flaw, "NaN")}
+        found = flaws_among(((name, tensor) for name, tensor, _ in self._weights()), finite)
+        return {name: flaw for name, flaw in found.items() if self.excused.get(name) not in (flaw, "NaN")}
 
     def excuse_present_flaws(self) -> None:
-        learnt = {name for name, _, replicable in self._weights() if replicable}
+        learnt = {name for name, _, is_learnt in self._weights() if is_learnt}
         self.excused |= {name: flaw for name, flaw in self.flaws().items() if flaw != "NaN" or name not in learnt}
-
-    def replicas(self) -> dict[str, tuple[tuple[Any, ...], tuple[float, float]]]:
-        """Each tensor that other ranks may hold too: its identity, and a signature to compare with theirs."""
-        weights = [
-            (name, tensor.detach())
-            for name, tensor, replicable in self._weights()
-            if replicable and not shards.is_distributed(tensor) and not tensor.is_sparse and tensor.numel() > 64
-        ]
-        whole = sums([tensor for _, tensor in weights])
-        sampled = sums([tensor.flatten()[::7] for _, tensor in weights])
-        return {
-            name: (tree.identity(tensor), (a, b)) for (name, tensor), a, b in zip(weights, whole, sampled, strict=True)
-        }
 
     def close(self) -> None:
         for adapter in self.adapters.values():
             adapter.close()
+        with suppress(RuntimeError):  # the device may be ruined
+            for attributes in self.attributes.values():
+                attributes.close()

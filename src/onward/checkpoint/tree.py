@@ -8,7 +8,7 @@ from __future__ import annotations
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from onward import nested
-from onward.checkpoint import shards
+from onward.checkpoint import foreign, shards
 from onward.checkpoint.tensor_file import DTYPE_CODES, as_bytes
 from onward.errors import UsageError
 
@@ -25,6 +25,11 @@ _FACTORIES: dict[str, Any] = {"int": int, "float": float, "list": list, "dict": 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _PLAIN = frozenset({str, bool, type(None)})
+
+HOW_TO_TRACK = (
+    "Track an object under a name of its own if it has a state_dict. If not, track two functions, as in "
+    "dict(env=(get_state, set_state)): the first returns its state as plain data, and the second puts that back."
+)
 
 Route = tuple[Any, ...]
 
@@ -36,18 +41,18 @@ def spell(route: Route) -> str:
 
 
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for tensors that are the same memory seen in the same way, as tied weights are."""
-    return (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
+    """Equal for ordinary tensors that are, just now, the same memory seen in the same way, as tied weights are."""
+    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return (tensor.device, tensor.data_ptr() or id(tensor), *view)
 
 
 class Encoder:
     """Its `tensors` refer to the live ones."""
 
-    def __init__(self, *, borrowed: Collection[tuple[Any, ...]] = ()) -> None:
+    def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self.offsets: dict[str, list[int]] = {}
         self.byte_count = 0
-        self._borrowed = borrowed
         self._seen: dict[tuple[Any, ...], tuple[str, torch.Tensor]] = {}
         self._keys: set[str] = set()
 
@@ -89,7 +94,7 @@ class Encoder:
     def _refusal(route: Route, problem: str) -> UsageError:
         return UsageError(
             f"{spell(route)} {problem}, which a checkpoint cannot hold without pickle. Store tensors, arrays, "
-            "numbers, strings and containers of them, or track the object by itself if it has a state_dict."
+            f"numbers, strings and containers of them. {HOW_TO_TRACK}"
         )
 
     def _collection(self, value: Any, route: Route) -> Any:
@@ -122,9 +127,13 @@ class Encoder:
 
     def _tensor(self, tensor: torch.Tensor, route: Route) -> Any:
         if shards.is_distributed(tensor):
-            key = self._store(shards.local(tensor), route)
-            self.offsets[key] = shards.offset_of(tensor)
-            return {"sharded": key, "shape": list(tensor.shape)}
+            piece = shards.local(tensor)
+            if nested.is_wrapper(piece):
+                node = self._subclass(piece, route, lambda part, place: self._piece(part, place, tensor))
+                return node | {"whole": list(tensor.shape)}
+            return {"sharded": self._piece(piece, route, tensor), "shape": list(tensor.shape)}
+        if nested.is_wrapper(tensor) and not tensor.is_nested:
+            return self._subclass(tensor, route, self._tensor)
         if tensor.layout == torch.sparse_coo:
             parts = {"indices": tensor._indices(), "values": tensor._values(), "coalesced": tensor.is_coalesced()}
             return {"sparse": self.encode(parts, route), "shape": list(tensor.shape)}
@@ -132,7 +141,7 @@ class Encoder:
             raise self._refusal(route, "is a quantized, nested, compressed or meta tensor")
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise self._refusal(route, f"is a {type(tensor).__name__}")
-        node: dict[str, Any] = {"tensor": self._store(tensor.detach(), route)}
+        node = {"tensor": self._store(tensor.detach(), route)}
         if tensor.dtype not in DTYPE_CODES:
             node |= {"dtype": _dtype_name(tensor.dtype), "shape": list(tensor.shape)}
         if not tensor.is_contiguous():
@@ -143,6 +152,23 @@ class Encoder:
             node["requires_grad"] = True
         return node
 
+    def _piece(self, piece: torch.Tensor, route: Route, whole: torch.Tensor) -> str:
+        if nested.is_wrapper(piece) or piece.dtype not in DTYPE_CODES:
+            raise self._refusal(route, f"is a sharded {type(piece).__name__} of {piece.dtype}")
+        key = self._store(piece, route)
+        self.offsets[key] = shards.offset_of(whole)
+        return key
+
+    def _subclass(self, tensor: Any, route: Route, store: Callable[[torch.Tensor, Route], Any]) -> dict[str, Any]:
+        context = foreign.Packer(type(tensor)).pack(tensor.__tensor_flatten__()[1])
+        return {
+            "subclass": {name: store(part, (*route, name)) for name, part in nested.inner_tensors(tensor).items()},
+            "class": foreign.class_name(type(tensor)),
+            "context": self.encode(context, route),
+            "shape": list(tensor.shape),
+            "stride": list(tensor.stride()),
+        }
+
     def _store(self, tensor: torch.Tensor, route: Route) -> str:
         same = identity(tensor)
         if tensor.numel() and same in self._seen:
@@ -152,9 +178,8 @@ class Encoder:
             key += "'"
         self._keys.add(key)
         self._seen[same] = key, tensor  # holding it keeps its address from being reused
-        if same not in self._borrowed:
-            self.byte_count += tensor.nbytes
-            self.tensors[key] = tensor if tensor.dtype in DTYPE_CODES else as_bytes(tensor)
+        self.byte_count += tensor.nbytes
+        self.tensors[key] = tensor if tensor.dtype in DTYPE_CODES else as_bytes(tensor)
         return key
 
 
@@ -182,7 +207,7 @@ class Decoder:
         self._tensors = tensors
         self._pieces_of = pieces_of
         self._to_restore = to_restore
-        self._copies: dict[str, torch.Tensor] = {}
+        self._copies: dict[tuple[str, bool], torch.Tensor] = {}
 
     def decode(self, node: Any) -> Any:
         if isinstance(node, list):
@@ -205,6 +230,10 @@ class Decoder:
             case "sharded":
                 sharded = shards.Sharded(torch.Size(node["shape"]), self._pieces_of(body))
                 return sharded if self._to_restore else sharded.whole()
+            case "subclass" if "whole" in node:
+                return self._sharded_subclass(node)
+            case "subclass":
+                return self._subclass(node, {name: self.decode(part) for name, part in body.items()})
             case "sparse":
                 parts = self.decode(body)
                 indices, values, coalesced = parts["indices"], parts["values"], parts["coalesced"]
@@ -236,10 +265,31 @@ class Decoder:
                 return Path(body)
         raise ValueError(f"unknown tag {tag!r}")
 
+    def _subclass(self, node: dict[str, Any], parts: dict[str, Any]) -> Any:
+        """Where the class has not been imported, its tensors stand for it."""
+        kind: Any = foreign.imported_class(node["class"])
+        if kind is None or not issubclass(kind, torch.Tensor):
+            return next(iter(parts.values())) if len(parts) == 1 else parts
+        context = foreign.Packer(kind).unpack(self.decode(node["context"]))
+        return kind.__tensor_unflatten__(parts, context, torch.Size(node["shape"]), tuple(node["stride"]))
+
+    def _sharded_subclass(self, node: dict[str, Any]) -> Any:
+        pieces = {name: self._pieces_of(key) for name, key in node["subclass"].items()}
+        shape, (first, *others) = torch.Size(node["whole"]), pieces.values()
+        if not others and all(piece.ndim == len(shape) for _, piece in first):  # it only wraps a tensor
+            sharded = shards.Sharded(shape, first)
+            return sharded if self._to_restore else sharded.whole()
+        by_rank = [{name: found[rank][1] for name, found in pieces.items()} for rank in range(len(first))]
+        if not self._to_restore:
+            return by_rank
+        if len(by_rank) > 1:
+            raise ValueError(f"a sharded {node['class']} cannot be cut anew for another number of ranks")
+        return shards.Sharded(shape, [(first[0][0], self._subclass(node, by_rank[0]))])
+
     def _tensor(self, node: dict[str, Any]) -> torch.Tensor:
-        key = node["tensor"]
-        if not self._to_restore and key in self._copies:
-            return self._copies[key]
+        key, learnt = node["tensor"], self._to_restore and node.get("requires_grad", False)
+        if (key, learnt) in self._copies:
+            return self._copies[key, learnt]
         tensor = self._tensors[key].detach()
         if "dtype" in node:
             tensor = tensor.clone().view(_dtype(node["dtype"])).reshape(node["shape"])
@@ -247,21 +297,30 @@ class Decoder:
             # Fused optimizers need their state in the parameter's memory format.
             tensor = torch.empty_permuted(tensor.shape, node["order"], dtype=tensor.dtype, device="cpu").copy_(tensor)
         if self._to_restore:
-            tensor.requires_grad_(node.get("requires_grad", False))
+            tensor.requires_grad_(learnt)
             vars(tensor)["stored_on"] = node.get("device", "cpu")
-        self._copies[key] = tensor
+        self._copies[key, learnt] = tensor
         return tensor
 
 
 def revive(value: Any) -> Any:
     """A private copy of decoded state, on the kind of device that it came from if this machine has one."""
 
+    copies: dict[int, Any] = {}  # what was one tensor under two names stays one
+
+    def at_home(tensor: torch.Tensor) -> torch.Tensor:
+        home = getattr(tensor, "stored_on", "cpu")
+        if home != "cpu" and getattr(torch, home).is_available():
+            return tensor.detach().to(home).requires_grad_(tensor.requires_grad)
+        return nested.clone(tensor)  # type: ignore[no-any-return]
+
     def revive_leaf(leaf: Any) -> Any:
         if isinstance(leaf, shards.Sharded):
             return leaf.whole()
-        home = getattr(leaf, "stored_on", "cpu") if isinstance(leaf, torch.Tensor) else "cpu"
-        if home != "cpu" and getattr(torch, home).is_available():
-            return leaf.detach().to(home).requires_grad_(leaf.requires_grad)
-        return nested.clone(leaf)
+        if not isinstance(leaf, torch.Tensor):
+            return nested.clone(leaf)
+        if id(leaf) not in copies:
+            copies[id(leaf)] = nested.map_plain(at_home, leaf)
+        return copies[id(leaf)]
 
     return nested.map_leaves(revive_leaf, value)

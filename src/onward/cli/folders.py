@@ -93,7 +93,7 @@ def _prune(folder: Folder, keep: int) -> None:
             raise UsageError(f"{folder.path} has no whole checkpoint, so nothing is pruned.")
         surplus = [whole[index] for index in retention.surplus(list(map(retention.Held.of, whole)), keep)]
         doomed = [Path(row["path"]) for row in rows if row["damage"] or row in surplus]
-        doomed = [path for path in doomed if path.parent.name in [shelf.name for shelf in folder.own_shelves()]]
+        doomed = [path for path in doomed if path.parent in [shelf.absolute() for shelf in folder.own_shelves()]]
         for path in doomed:
             catalog.remove(path)
         for shelf in folder.own_shelves():

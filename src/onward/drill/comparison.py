@@ -73,7 +73,14 @@ def _in_rank(calm: list[Record], other: list[Record], rank: int, resumed: bool) 
         ]
         if parting := _parting(ours, theirs, untracked):
             cause = (_RESUMED if resumed else _RESUMED | _UNDISTURBED).get(parting[0], "")
-            if untracked:
+            carried = ours.get("variables", {}), theirs.get("variables", {})
+            variables = [f"`{name}`" for name in _unlike(*carried) if name in carried[0].keys() & carried[1].keys()]
+            if variables and not untracked:
+                cause = (
+                    f"Likely cause: the loop carries {units.some(sorted(variables), 3)} from step to step, and that is "
+                    f"not tracked. {cause}"
+                )
+            elif untracked:
                 cause = f"Likely cause: {units.some(untracked, 3)} is not tracked. Add it to the Run's objects."
             return Difference((theirs | ours)["step"], rank, *parting, cause)
     return None

@@ -23,7 +23,7 @@ _BY_WORDING = (
     (r"has the (id|target) ", "index-out-of-range"),
     (r"(?i)(cuda|mps|hip).{0,20}out of memory|OutOfMemoryError", "gpu-out-of-memory"),
     (r"(out of|fit into) memory", "host-out-of-memory"),
-    (r"samples are bad", "bad-sample"),
+    (r"(samples|batches) are bad", "bad-sample"),
     (r"\bNaN\b|\binfinite\b|loss jumped", "non-finite"),
     (r"No checkpoint of|has no checkpoint, though", "checkpoint-corrupt"),
     (r"does not fit step|is not the (one|text) that|checkpoint was taken in", "checkpoint-mismatch"),

@@ -22,6 +22,9 @@ def status(folder: Folder) -> dict[str, Any]:
     ending: dict[str, Any] = {}
     place: dict[str, Any] = {"step": 0, "epoch": 0}
     attempts, updated, unsaved = 0, None, ""
+    inexact: dict[str, Any] = {}
+    untracked: dict[str, None] = {}
+    verified = 0
     for event in lines.read(folder.journal):
         kind, updated = event.get("event"), event.get("time", updated)
         if kind in ("started", "resumed"):
@@ -30,6 +33,12 @@ def status(folder: Folder) -> dict[str, Any]:
             ending = {}
         elif kind in _ENDINGS and not (kind == "crashed" and event.get("kind") == "peer" and ending):
             ending = event
+        elif kind == "inexact":
+            inexact.setdefault(str(event.get("reason")), event.get("step"))
+        elif kind == "warning" and event.get("untracked"):
+            untracked[str(event["untracked"])] = None
+        elif kind == "verified" and isinstance(event.get("steps"), int):
+            verified += event["steps"]
         elif kind in ("saved", "save_failed"):
             unsaved = str(event.get("message")) if kind == "save_failed" else ""
     latest: dict[str, Any] = {}
@@ -51,6 +60,10 @@ def status(folder: Folder) -> dict[str, Any]:
         "step": place["step"],
         "metrics": latest,
         "restarts": max(0, attempts - 1),
+        "exact": not inexact,
+        "inexact": [{"step": step, "reason": reason} for reason, step in inexact.items()],
+        "untracked": list(untracked),
+        "verified_steps": verified,
         "checkpoints": [{"step": one.step, "path": str(one.path.absolute())} for one in catalog.find(folder)],
         "quarantined": [
             {"index": entry.index, "name": entry.name, "step": entry.step, "reason": entry.reason}
@@ -72,6 +85,10 @@ def render(folder: Folder, facts: dict[str, Any]) -> str:
         )
         rows.append(("metrics", ", ".join(shown)))
     rows.append(("restarts", str(facts["restarts"])))
+    checked = f"; {units.count(facts['verified_steps'], 'replayed step')} matched" if facts["verified_steps"] else ""
+    rows.append(("exact", f"yes, so far{checked}" if facts["exact"] else f"no: {facts['inexact'][0]['reason']}"))
+    if facts["untracked"]:
+        rows.append(("untracked", units.some(facts["untracked"])))
     rows.append(
         ("checkpoints", units.some([f"step {one['step']:,}" for one in reversed(facts["checkpoints"])], 8) or "none")
     )
@@ -94,7 +111,7 @@ def render_table(root: Path, runs: list[dict[str, Any]]) -> str:
         rows.append(
             [
                 os.path.relpath(run["path"], root),
-                run["state"] + (" (not saving)" if run["warning"] else ""),
+                run["state"] + (" (not saving)" if run["warning"] else "") + ("" if run["exact"] else " (not exact)"),
                 *(f"{number:,}" for number in (run["step"], run["epoch"], run["restarts"], len(run["quarantined"]))),
                 *(f"{value:.5g}" if isinstance(value, float) else str(value) for value in values),
                 f"{units.duration(max(0, time.time() - run['updated']))} ago" if run["updated"] else "",

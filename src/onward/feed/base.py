@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from onward.record.pulse import Phase, Pulse
 from onward.record.quarantine import Quarantine, describe
 
 _RETRIES_ALOUD = 20
+_QUIET_REPLAY, _REPLAY_REMINDER = 3.0, 60.0
 
 
 class Interrupted(Exception):
@@ -50,6 +52,21 @@ class Delivery:
     """A few other batches of the source, the same ones in every replay."""
 
 
+class SourceState:
+    """What a feed needs to know of the plain attributes of its source. This one knows of none."""
+
+    is_kept = False
+    """Whether the script keeps the source from one pass to the next."""
+
+    def as_opened(self, *, reload: bool = False) -> AbstractContextManager[None]:
+        """Inside the block the source is as the pass found it. With `reload`, so is a tracked sampler's state."""
+        return nullcontext()
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Around a load in this process, to learn which attributes are only caches."""
+        return nullcontext()
+
+
 @dataclass
 class Services:
     """What the feeds of one run share."""
@@ -60,6 +77,7 @@ class Services:
     pulse: Pulse
     ranks: Ranks
     stopping: Callable[[], bool]
+    source: SourceState
     seed: int = 0
     memory: dict[str, Any] = field(default_factory=dict)
     """What must outlive an epoch. It is stored in checkpoints."""
@@ -71,6 +89,19 @@ class Services:
     """The step at which the last attempt died."""
     careful_step: int | None = None
     """A step at which the process has died twice."""
+    replay: tuple[str, float] | None = None
+    """While a feed finds its place again: what to say, and when to say it next."""
+
+    def begin_replay(self, batches: int, why: str) -> None:
+        text = f"Replaying {units.count(batches, 'batch', 'batches')} of this epoch, without training, to find the place. {why}"
+        self.replay = text, time.monotonic() + _QUIET_REPLAY
+
+    def beat(self) -> None:
+        """A sign of life while a batch loads, and now and then a word on a replay that takes long."""
+        self.pulse.beat()
+        if self.replay is not None and (now := time.monotonic()) > self.replay[1]:
+            self.journal.record("notice", self.replay[0])
+            self.replay = "The replay goes on.", now + _REPLAY_REMINDER
 
 
 class Feed:
@@ -98,6 +129,17 @@ class Feed:
     def seek(self, bookmark: dict[str, Any]) -> None:
         raise NotImplementedError
 
+    def set_epoch(self) -> None:
+        """Tells the source its epoch again, since restoring a checkpoint may have undone that."""
+
+    def loading_again(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Those of the samples that load now."""
+        return []
+
+    def identify(self, delivery: Delivery) -> Any:
+        """What is equal on two ranks if they have the same samples, however augmented. Nothing if that is unknown."""
+        return None
+
     def dataset_size(self) -> int:
         """What the quarantine's budget is a share of."""
         raise NotImplementedError
@@ -119,14 +161,15 @@ class Feed:
         except StopIteration:
             if not taken:
                 return None
+        finally:
+            self.services.replay = None
         return [delivery for delivery in taken if delivery is not None]
 
     def _draws(self, *position: int) -> int:
         return randomness.derive(self._seed, self.services.ranks.rank, *position)
 
     def _note_inexact(self, reason: str) -> None:
-        message = f"This run will not match an unbroken one bit for bit: {reason}."
-        self.services.journal.once(reason, "inexact", message, step=self.step, reason=reason)
+        self.services.journal.inexact(reason, self.step, own=True)
 
     def _set_aside(self, found: Sequence[tuple[Label, str]], others: int) -> None:
         services = self.services

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import random
@@ -13,7 +14,7 @@ import xxhash
 from torch.utils.data import DataLoader
 
 from onward.feed import inspection, order
-from onward.feed.base import Label, Services
+from onward.feed.base import Delivery, Label, Services
 from onward.feed.fetching import Fetcher
 from onward.feed.indexed import CANARIES, REFERENCES, IndexedFeed, Planned
 
@@ -34,7 +35,7 @@ class LoaderFeed(IndexedFeed):
         self._size = inspection.length_of(base) or 0
         facts = inspection.fingerprint(base)
         self.source_id = f"{part}:{self._size}:{facts['fingerprint'] or facts['names']}"
-        inspection.set_epoch(loader, epoch)
+        self.set_epoch()
         self.length = inspection.length_of(loader)
         batching = order.plain_batching(loader)
         self._stride = batching and (batching.batch_size, order.replicas_of(loader))
@@ -43,6 +44,14 @@ class LoaderFeed(IndexedFeed):
         """Samples of this epoch that were trained on with another stride."""
         self._expected = ""
         self._first: list[list[Any]] = []
+        self._batches: order.SeededOrder | None = None
+        self._pulls = 0
+
+    def set_epoch(self) -> None:
+        inspection.set_epoch(self._source, self.epoch)
+
+    def identify(self, delivery: Delivery) -> Any:
+        return self._last and (list(map(inspection.key_of, self._last.keys)), self.fingerprint())
 
     def fingerprint(self) -> dict[str, Any]:
         return inspection.fingerprint(self._source.dataset)
@@ -71,23 +80,30 @@ class LoaderFeed(IndexedFeed):
 
     def bookmark(self) -> dict[str, Any]:
         last = _digest(self._last.keys) if self._last else self._expected
-        return {"taken": self._taken, "last": last, "stride": self._stride, "consumed": self._consumed}
+        pulls = self._batches.pulls if self._batches else self._pulls
+        return {"taken": self._taken, "last": last, "stride": self._stride, "consumed": self._consumed, "pulls": pulls}
 
     def seek(self, bookmark: dict[str, Any]) -> None:
         self._taken, self._consumed = bookmark.get("taken", 0), bookmark.get("consumed", 0)
-        self._expected = bookmark.get("last", "")
+        self._expected, self._pulls = bookmark.get("last", ""), bookmark.get("pulls", 0)
         if self._stride and bookmark.get("stride") and bookmark["stride"] != self._stride:
             self._consumed += self._taken * math.prod(bookmark["stride"])
-            self._taken, self._expected = 0, ""
+            self._taken, self._expected, self._pulls = 0, "", 0
             self._note_inexact(
                 f"the batch size or the number of ranks has changed. The epoch goes on after the {self._consumed:,} "
                 "samples that it has used"
             )
+        self.services.begin_replay(self._taken, "No sample is loaded for that; it is the sampler that takes time.")
+        with self.services.source.as_opened(reload=True):
+            self.set_epoch()
+            self._order = self._open_order(self._taken)
+        self.services.replay = None
 
     def _open_order(self, skip: int) -> Iterator[list[Any]]:
         loader = self._source
         owners = [loader.sampler, loader.batch_sampler]
-        batches = order.SeededOrder(lambda: order.batches_of(loader, self._consumed), owners, self._seed)
+        start = functools.partial(order.batches_of, loader, self._consumed)
+        batches = self._batches = order.SeededOrder(start, owners, self._seed, self.services.beat)
         # The first few are kept as references for the guard: a sampler cannot be trusted to run twice at once.
         self._first = [self._in_base(keys) for keys in itertools.islice(batches, REFERENCES + 1)]
         unseen = max(0, skip - 1 - len(self._first))
@@ -98,6 +114,7 @@ class LoaderFeed(IndexedFeed):
                 "the sampler gave another order than before the resume, so some samples of this epoch are repeated and "
                 "some left out. Its order should depend only on set_epoch and on generators"
             )
+        batches.read_ahead(self._pulls)
         return rest
 
     def _neighbours(self, planned: Planned) -> list[Planned]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import re
 import shutil
 import signal
 import traceback
@@ -16,6 +17,10 @@ NO_SLOT = -1
 """No one sample was being loaded."""
 COLLATING = -2
 
+_NETWORK = re.compile(
+    r"(?i)connect|time[d ]*out|https?(error|status)|urlerror|socket|ssl|unavailable|throttl|slow ?down|too many requests"
+    r"|stale|input/output|mount|network|\b(429|50[0234])\b|boto|curl|pipe:"
+)
 _MISTAKES = (
     TypeError,
     NameError,
@@ -37,6 +42,10 @@ class Failure:
     hung: bool = False
     mistake: bool = False
     """The error is of a kind that code causes and storage does not."""
+    passing: bool = False
+    """The error is of a kind that a disk or a network causes, and that may pass."""
+    absent: bool = False
+    """It is a file that is not there, as all are while their disk is not mounted."""
     shortage: str = ""
     """If fewer workers would help: "shared-memory", "too-many-open-files" or "processes"."""
     trace: str = ""
@@ -50,7 +59,11 @@ class Failure:
         mistake = isinstance(error, (*_MISTAKES, NotImplementedError)) and "NoneType" not in text
         trace = "".join(traceback.format_exception(error))
         mistake = mistake and not isinstance(error.__cause__ or error, OSError)
-        return cls(text, slot, mistake=mistake, shortage=_shortage(error), trace=trace, error=error)
+        causes = [one for one in (error, error.__cause__, error.__context__) if one is not None]
+        absent = any(isinstance(one, FileNotFoundError) for one in causes)
+        passing = not absent and any(map(_may_pass, causes))
+        shortage = _shortage(error)
+        return cls(text, slot, True, False, mistake, passing, absent, shortage, trace, error)
 
     @classmethod
     def of_death(cls, exit_code: int | None, slot: int) -> Failure:
@@ -86,6 +99,12 @@ class Failure:
 
     def as_error(self) -> BaseException:
         return self.error or RuntimeError(f"A loader worker failed.\n\n{self.trace or self.text}")
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, ConnectionError | TimeoutError | MemoryError) or getattr(error, "errno", None):
+        return True
+    return bool(_NETWORK.search(f"{type(error).__module__} {type(error).__name__} {error}"))
 
 
 def _free_shared_memory() -> int | None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 import random
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +16,11 @@ from torch.utils.data import DataLoader, default_collate
 
 from onward import nested
 from onward.feed import collation, inspection
-from onward.feed.base import Delivery, Feed, Label, Outage, Services
+from onward.feed.base import Delivery, Feed, Interrupted, Label, Outage, Services
 from onward.feed.failure import COLLATING, Failure
 from onward.feed.fetching import Fetcher, Ticket, Want
 from onward.feed.pool import InProcess, Job, Pool
+from onward.record.ledger import Entry
 
 CANARIES = 8
 REFERENCES = 3
@@ -72,18 +75,21 @@ class IndexedFeed(Feed):
     @property
     def _running(self) -> InProcess | Pool:
         if self._runner is None and self._loader is not None and self._workers():
-            self._runner = Pool(self._fetcher, self.services, self._loader, self._workers(), self._draws())
+            self._runner = Pool(
+                self._fetcher, self.services, self._loader, self._workers(), self._draws(), late=self._taken > 0
+            )
         self._runner = self._runner or InProcess(self._fetcher, self.services, self._loader)
         return self._runner
 
     def _ticket(self, planned: Planned) -> Ticket:
         keys = planned.keys
-        if excluded := self.services.quarantine.excluded(self.source_id):
-            keys = [key for key in keys if excluded.get(inspection.key_of(key) or "", self.step + 1) > self.step]
+        if (quarantine := self.services.quarantine).excludes_any(self.source_id):
+            keys = [key for key in keys if not quarantine.excludes(self.source_id, inspection.key_of(key), self.step)]
         return Ticket(keys, self._draws(planned.number))
 
     def _plan(self, count: int) -> None:
-        self._order = self._order or self._open_order(self._taken)
+        if self._order is None:
+            self._order = self._open_order(self._taken)
         for keys in itertools.islice(self._order, max(0, count - len(self._planned))):
             self._planned.append(Planned(self._taken + len(self._planned), keys))
 
@@ -117,8 +123,9 @@ class IndexedFeed(Feed):
         while (ticket := self._ticket(planned)).keys:
             job, planned.job = planned.job, None
             # The quarantine may have grown since it was asked for.
-            fresh = job is not None and len(job.ticket.keys) == len(ticket.keys)
-            result = self._run(ticket, job if fresh else None)
+            fresh = job is not None and list(map(id, job.ticket.keys)) == list(map(id, ticket.keys))
+            with nullcontext() if self._last or self._workers() else self.services.source.loading():
+                result = self._run(ticket, job if fresh else None)
             if not isinstance(result, Failure):
                 if not (outage and outage.end()) and failures:
                     self._note_recovery(failures[0])
@@ -148,6 +155,18 @@ class IndexedFeed(Feed):
         # Twice over, since some collate functions need a pair.
         result = self._run(Ticket([key] * (2 if self._fetcher.batched else 1), seed))
         return result if isinstance(result, Failure) else None
+
+    def loading_again(self, entries: Sequence[Entry]) -> list[Entry]:
+        mended = []
+        with suppress(Interrupted):
+            for entry in entries:
+                key = ast.literal_eval(entry.key or "None")
+                # One of an odd shape loads by itself, so it is tried beside others.
+                others = self._canary_keys()[:3] if self._fetcher.batched and entry.index is not None else []
+                others = self._ticket(Planned(0, [other for other in others if other != key])).keys
+                ticket = Ticket([key, *(others or [key] * self._fetcher.batched)], self._draws())
+                mended += [] if isinstance(self._run(ticket), Failure) else [entry]
+        return mended
 
     def _spare_keys(self, ticket: Ticket) -> list[Any]:
         self._plan(CANARIES + 1)

@@ -6,7 +6,6 @@ import bisect
 import functools
 import operator
 import os
-import random
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -18,11 +17,11 @@ import xxhash
 from torch.utils.data import ConcatDataset, Subset
 
 from onward.feed.base import Label
-from onward.randomness import GENERATOR_TYPES
+from onward.randomness import GENERATOR_TYPES, is_global
 
 _DEEPEST, _MOST_OBJECTS, _WIDEST = 7, 5000, 256
 _NAMES_SAMPLED = 32
-_OPAQUE = (str, bytes, int, float, type(None), type, types.ModuleType, torch.Tensor, np.ndarray, random.SystemRandom)
+_OPAQUE = (str, bytes, int, float, type(None), type, types.ModuleType, torch.Tensor, np.ndarray)
 
 
 def unwrap(dataset: Any) -> tuple[Any, list[Any]]:
@@ -99,7 +98,14 @@ def fingerprint(dataset: Any) -> dict[str, Any]:
         for indices in maps:
             key = indices[key]
         digest.update(os.path.basename(label_of(base, key).name).encode("utf-8", "replace") + b"\0")
-    return {"length": length, "names": digest.hexdigest(), "fingerprint": own_fingerprint(base)}
+    subset = xxhash.xxh3_64_hexdigest(
+        b"".join(np.asarray(indices, np.int64).tobytes() for indices in maps if _are_numbers(indices))
+    )
+    return {"length": length, "names": digest.hexdigest(), "fingerprint": own_fingerprint(base), "subset": subset}
+
+
+def _are_numbers(indices: Any) -> bool:
+    return bool(len(indices)) and _integer(indices[0]) is not None and getattr(indices, "is_cpu", True)
 
 
 def describe_change(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
@@ -124,8 +130,7 @@ def set_epoch(owner: Any, epoch: int, depth: int = 3) -> None:
 
 def generators_in(*owners: Any) -> list[Any]:
     """Generators that these objects hold, or that their code reaches through closures and globals."""
-    shared = [random.random.__self__, np.random.random.__self__, torch.default_generator]  # type: ignore[attr-defined]
-    seen = {id(one): one for one in shared}
+    seen: dict[int, Any] = {}
     found, queue = [], deque((owner, 0) for owner in owners)
     while queue and len(seen) < _MOST_OBJECTS:
         value, depth = queue.popleft()
@@ -133,7 +138,7 @@ def generators_in(*owners: Any) -> list[Any]:
             continue
         seen[id(value)] = value
         if isinstance(value, GENERATOR_TYPES):
-            found.append(value)
+            found += [] if is_global(value) else [value]
         elif depth < _DEEPEST and type(value).__module__ != "onward.run":
             queue.extend((child, depth + 1) for child in _children(value))
     return found

@@ -19,14 +19,19 @@ _AHEAD = 32
 class SeededOrder(Iterator[list[Any]]):
     """Samplers draw at any `next`, from global generators or their own. Here they see a stream that nobody shares."""
 
-    def __init__(self, start: Callable[[], Iterable[list[Any]]], owners: list[Any], seed: int) -> None:
-        self._start, self._seed = start, seed
+    def __init__(
+        self, start: Callable[[], Iterable[list[Any]]], owners: list[Any], seed: int, beat: Callable[[], None]
+    ) -> None:
+        self._start, self._seed, self._beat = start, seed, beat
+        self.pulls = 0
+        """How many times the sampler has been asked for the same number of batches, which decides its own state."""
         self._generators = inspection.generators_in(*owners)
         self._batches: Iterator[list[Any]] | None = None
         self._states: tuple[dict[str, Any], list[Any]] | None = None
+        self._ended = False
         self._ready: deque[list[Any]] = deque()
 
-    def _pull(self, skip: int, count: int) -> None:
+    def _pull(self, count: int = 1, *, keep: bool = True) -> None:
         with randomness.Preserved(self._generators):
             if self._batches is None or self._states is None:
                 randomness.seed_host(self._seed)
@@ -36,19 +41,31 @@ class SeededOrder(Iterator[list[Any]]):
                 randomness.restore(self._states[0])
                 for generator, state in zip(self._generators, self._states[1], strict=True):
                     randomness.set_state_of(generator, state)
-            self._ready.extend(map(list, itertools.islice(self._batches, skip, skip + count)))
+            for _ in range(count):
+                batches = list(map(list, itertools.islice(self._batches, _AHEAD)))
+                self._ready.extend(batches if keep else ())
+                self.pulls, self._ended = self.pulls + 1, len(batches) < _AHEAD
+                self._beat()
+                if self._ended:
+                    break
             self._states = randomness.capture_host(), [randomness.state_of(one) for one in self._generators]
 
     def skip(self, count: int) -> None:
-        while count and self._ready:
-            self._ready.popleft()
-            count -= 1
-        if count:
-            self._pull(count, 0)
+        if (beyond := count - len(self._ready)) > 0:
+            self._ready.clear()
+            if beyond >= _AHEAD and not self._ended:
+                self._pull(beyond // _AHEAD, keep=False)
+            count = beyond % _AHEAD
+        deque(itertools.islice(self, count), maxlen=0)
+
+    def read_ahead(self, pulls: int) -> None:
+        """Takes the sampler as far as an earlier attempt had."""
+        if self.pulls < pulls and not self._ended:
+            self._pull(pulls - self.pulls)
 
     def __next__(self) -> list[Any]:
-        if not self._ready:
-            self._pull(0, _AHEAD)
+        if not self._ready and not self._ended:
+            self._pull()
         if not self._ready:
             raise StopIteration
         return self._ready.popleft()

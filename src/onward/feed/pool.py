@@ -70,7 +70,7 @@ class InProcess:
 
     def _note(self, slot: int) -> None:
         self._slot = slot
-        self._services.pulse.beat()
+        self._services.beat()
 
     def result(self, job: Job) -> Any:
         if not job.done:
@@ -151,7 +151,11 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self, work: Work, services: Services, loader: DataLoader[Any], workers: int, seed: int) -> None:
+    def __init__(
+        self, work: Work, services: Services, loader: DataLoader[Any], workers: int, seed: int, *, late: bool
+    ) -> None:
+        """`late` is for a pool that is started after the pass's first batch."""
+        self._late, self._started = late, set[int]()
         self._work, self._services, self._loader, self._seed = work, services, loader, seed
         self.workers = workers
         self._workers: list[_Worker | None] = [None] * workers
@@ -170,7 +174,10 @@ class Pool:
         if (serving := self._workers[lane]) is None:
             identity = Identity(lane, self.workers, self._seed + lane, self._loader.dataset)
             try:
-                serving = self._workers[lane] = _Worker(self._work, identity, self._loader)
+                # A worker that starts later, after a crash or a resume, must not see what the body has changed since.
+                with self._services.source.as_opened() if self._late or lane in self._started else nullcontext():
+                    serving = self._workers[lane] = _Worker(self._work, identity, self._loader)
+                self._started.add(lane)
             except OSError as error:
                 failure = Failure.of(error)
                 job.done, job.result = True, replace(failure, shortage=failure.shortage or "processes")
@@ -203,7 +210,7 @@ class Pool:
                     ticks, quiet = serving.progress[TICKS], 0.0
                 # Counted in polls and not by the clock, so that a suspended laptop does not wake to a hang.
                 quiet += 0.1
-                self._services.pulse.beat()
+                self._services.beat()
                 if quiet > (self._timeout() if ticks else _FIRST_TIMEOUT):
                     self._replace(job.lane, hung_for=quiet)
                 elif serving.process.exitcode is not None and quiet > 1:  # a child of its own holds the pipe open

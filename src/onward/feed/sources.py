@@ -21,7 +21,7 @@ def is_function(source: Any) -> bool:
 
 def open_feed(source: Any, services: Services, *, epoch: int, part: int, step: int, group: int) -> Feed:
     # A subclass with an `__iter__` of its own does more than load, so it has to be iterated as it is.
-    if isinstance(source, DataLoader) and type(source).__iter__ is DataLoader.__iter__:
+    if issubclass(type(source), DataLoader) and type(source).__iter__ is DataLoader.__iter__:
         if isinstance(source.dataset, IterableDataset):
             return StreamFeed(source, source, services, epoch, part)
         return LoaderFeed(source, services, epoch, part)

@@ -16,7 +16,7 @@ from onward.feed import collation, inspection
 from onward.feed.base import Delivery, Feed, Label, Outage, Services
 from onward.feed.failure import Failure
 from onward.feed.pool import InProcess, Job, Pool
-from onward.feed.streaming import LaneTicket, Read, Signal, Start, Streamer
+from onward.feed.streaming import LaneTicket, Left, Read, Signal, Start, Streamer
 
 _AHEAD = 3
 
@@ -40,6 +40,7 @@ class StreamFeed(Feed):
                 drop_last=loader.drop_last,
                 collate=loader.collate_fn,
                 init=loader.worker_init_fn,
+                persistent=bool(lanes) and loader.persistent_workers and services.source.is_kept,
             )
             if lanes != loader.num_workers:
                 message = (
@@ -47,6 +48,8 @@ class StreamFeed(Feed):
                     "with an iterable dataset, their number decides the batches."
                 )
                 services.journal.once("lanes", "notice", message)
+        if not self._streamer.lanes:
+            self._streamer.as_opened = services.source.as_opened
         inspection.set_epoch(self._dataset, epoch)
         count = max(1, self._streamer.lanes)
         self._places: list[dict[str, Any]] = [
@@ -55,7 +58,13 @@ class StreamFeed(Feed):
         self._turn = 0
         self._jobs: list[deque[Job]] = [deque() for _ in range(count)]
         self._runner: InProcess | Pool | None = None
-        self._carried = False
+        self._carried = self._afresh = False
+
+    def set_epoch(self) -> None:
+        inspection.set_epoch(self._dataset, self.epoch)
+        if self._streamer.persistent:
+            left = self.services.memory.get(f"left {self.part}", {})
+            self._places = [place | {"carried": left.get(lane)} for lane, place in enumerate(self._places)]
 
     def fingerprint(self) -> dict[str, Any]:
         return {"length": inspection.length_of(self._dataset), "fingerprint": inspection.own_fingerprint(self._dataset)}
@@ -72,11 +81,16 @@ class StreamFeed(Feed):
             self._note_inexact("the source is of another kind than before, so its epoch starts again")
             return
         self._places, self._turn = list(bookmark["lanes"]), bookmark["turn"]
+        inspection.set_epoch(self._dataset, self.epoch)
+        if not self.in_place:
+            taken = sum(place["taken"] for place in self._places if not place["ended"])
+            self.services.begin_replay(taken, "A state_dict that holds all of the stream's state would save this time.")
         if bookmark["size"] != self._streamer.batch_size:
             self._note_inexact("the stream's batch size has changed, so some of this epoch may be repeated or left out")
             size = self._streamer.batch_size or 1
             self._places = [
-                place | {"taken": place["read"] // size, "forgiven": (), "glimpse": ""} for place in self._places
+                place | {"taken": place["read"] // size, "forgiven": (), "glimpse": "", "earlier": None}
+                for place in self._places
             ]
 
     def close(self) -> None:
@@ -90,7 +104,14 @@ class StreamFeed(Feed):
     def _start(self) -> InProcess | Pool:
         loader, lanes = self._loader, self._streamer.lanes
         if loader is not None and lanes and self.services.worker_cap is None:
-            return Pool(self._streamer, self.services, loader, lanes, self._draws())
+            return Pool(
+                self._streamer,
+                self.services,
+                loader,
+                lanes,
+                self._draws(),
+                late=any(one["taken"] for one in self._places),
+            )
         self._carry_state_over()
         return InProcess(self._streamer, self.services, loader)
 
@@ -99,19 +120,20 @@ class StreamFeed(Feed):
         ended = self.services.memory.get(f"state {self.part}")
         untouched = not self._streamer.lanes and not self._places[0]["taken"]
         if ended is not None and untouched and self.services.restored_since_load:
-            self._dataset.load_state_dict(ended)
+            self._dataset.load_state_dict(nested.clone(ended))
+            inspection.set_epoch(self._dataset, self.epoch)
             self._carried = True
         self.services.restored_since_load = False
 
     def _ask_ahead(self, runner: InProcess | Pool, depth: int = _AHEAD) -> None:
         for lane, (place, jobs) in enumerate(zip(self._places, self._jobs, strict=True)):
             while not place["ended"] and len(jobs) < depth:
-                start = (
-                    None
-                    if jobs
-                    else Start(place["state"], place["read"], place["forgiven"], place["glimpse"], self.in_place)
-                )
+                start = None if jobs else self._start_at(place)
                 jobs.append(runner.submit(LaneTicket(lane, place["taken"] + len(jobs), start), lane))
+
+    def _start_at(self, place: dict[str, Any]) -> Start:
+        known = place["state"], place["read"], place["forgiven"], place["glimpse"], self.in_place
+        return Start(*known, place.get("earlier"), place.get("first"), place.get("carried"), self._afresh)
 
     def _next(self) -> Delivery | None:
         failures: list[Failure] = []
@@ -135,14 +157,29 @@ class StreamFeed(Feed):
             if isinstance(result, Failure):
                 failures.append(result)
                 self._recover(lane, failures, outage)
-            elif result is Signal.END and self._carried:
-                self._carried = False  # to some datasets, a state from an epoch's end means "nothing is left"
-            elif result is Signal.END:
+            elif result is Signal.END and (self._carried or (failures and not place["taken"] and not self._afresh)):
+                # To some datasets, a state from an epoch's end means "nothing is left".
+                self._carried, self._afresh = False, True
+            elif result is not Signal.LOST_PLACE:
+                self._keep(lane, result)
                 self._places[lane] = place | {"ended": True}
         self.services.memory[f"read {self.part}"] = self.dataset_size()
         if not self._streamer.lanes and self._places[0]["state"] is not None:
             self.services.memory[f"state {self.part}"] = nested.clone(self._dataset.state_dict())
         raise StopIteration
+
+    def _keep(self, lane: int, left: Any) -> None:
+        """Workers start afresh for each pass, so what persistent ones would have kept is handed to the next."""
+        if not isinstance(left, Left):
+            return
+        key = f"left {self.part}"
+        self.services.memory[key] = self.services.memory.get(key, {}) | {lane: left.changes}
+        for place in left.unstorable:
+            message = (
+                f"The stream keeps an iterator, {place}, which persistent workers would take into the next epoch. Here "
+                "each epoch starts without it. If it should go on, read the stream with run.steps as one endless pass."
+            )
+            self.services.journal.once(place, "warning", message, step=self.step)
 
     def _recover(self, lane: int, failures: list[Failure], outage: Outage) -> None:
         """The first try is a plain one, the second leaves bad samples out, and after that it is not the samples."""
@@ -162,6 +199,20 @@ class StreamFeed(Feed):
                     "time. "
                     "A stream cannot be read past that. Mend the data, or use a map-style dataset, then run again."
                 )
+            # Storage that has given the records before this one is not down.
+            alone = failure.slot > (place["read"] if place["state"] is not None else 0)
+            bad = failure.slot >= 0 and failure.raised and not failure.passing and (alone or not failure.absent)
+            if bad and self.step and all(one.slot == failure.slot for one in failures[-2:]):
+                message = (
+                    f"Halted at step {self.step:,}: {self._label(lane, failure.slot).name} {failure.reason}, each time. "
+                    "A generator that has raised cannot be read on. Mend that record, or catch the error in the "
+                    "generator and pass over the record, then run again."
+                )
+                if not failure.mistake:
+                    raise Halt(message)
+                self.services.journal.record(
+                    "notice", message.replace("Halted at step", "Step"), own=True, step=self.step
+                )
             if failure.mistake or self.step == 0:
                 raise failure.as_error()
             outage.wait(failure)
@@ -173,15 +224,23 @@ class StreamFeed(Feed):
                 "the stream gave other samples when it was read again. Its order must not depend on the clock, on "
                 "unseeded generators, or on an iterator that outlives the epoch"
             )
+        if read.incomplete and not read.strayed:
+            message = (
+                "The stream's state_dict does not hold all of its state, as when it leaves out a shuffle buffer, so "
+                "its place was found by replay instead. No sample is lost."
+            )
+            self.services.journal.once("incomplete state", "notice", message, step=self.step)
+        self._keep(lane, read.left)
         if read.dropped:
             self._set_aside([(self._label(lane, at), reason) for at, reason in read.dropped], len(read.places))
         place = self._places[lane]
         furthest = max([*read.places, *(at for at, _ in read.dropped)])
         moved = {"taken": place["taken"] + 1, "read": furthest + 1, "state": read.state, "ended": read.last}
-        moved["glimpse"] = read.glimpse
+        moved["glimpse"], moved["first"] = read.glimpse, place.get("first") if place["taken"] else read.first
+        moved["earlier"] = None if read.state is None else (place["state"], place["read"])
         self._places[lane] = place | moved
         self._jobs[lane].popleft()
-        self._turn, self._carried = (lane + 1) % len(self._places), False
+        self._turn, self._carried, self._afresh = (lane + 1) % len(self._places), False, False
         return self._deliver(lane, place["taken"], read)
 
     def _label(self, lane: int, at: int) -> Label:

@@ -7,7 +7,7 @@ import enum
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,13 +16,18 @@ import torch
 import xxhash
 from torch.utils.data import get_worker_info
 
-from onward import nested, randomness
+from onward import digests, nested, randomness
+from onward.checkpoint.attributes import Attributes, Changes
+from onward.checkpoint.survey import Kind, Survey, spell
 from onward.errors import one_line
 from onward.feed import collation, inspection
 from onward.feed.failure import COLLATING, NO_SLOT
 from onward.feed.worker import Identity, posing_as
 
 _MOST_FAILURES_IN_A_ROW = 16
+_SAMPLES_COMPARED, _BATCHES_COMPARED = 32, 2
+_SHARED_WITH_A_COPY = 1 << 20
+_READ_IN_A_WORKER = 1 << 26
 
 
 class Signal(enum.Enum):
@@ -42,6 +47,14 @@ class Start:
     """Of the batch before, to tell whether a replay gives what the stream gave the first time."""
     in_place: bool
     """The source is an iterator that already stands there."""
+    earlier: tuple[Any, int] | None = None
+    """The state and the count of records from one batch before, with which `state` is checked."""
+    first: Any = None
+    """The dataset's own state when the epoch began."""
+    carried: Changes | None = None
+    """What earlier epochs changed in a persistent worker's dataset."""
+    afresh: bool = False
+    """The epoch is to begin from where the dataset stands."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,14 @@ class LaneTicket:
     lane: int
     number: int
     start: Start | None = None
+
+
+@dataclass
+class Left:
+    """What a persistent worker's dataset would take into the next epoch."""
+
+    changes: Changes
+    unstorable: list[str]
 
 
 class Read(NamedTuple):
@@ -65,6 +86,11 @@ class Read(NamedTuple):
     """The dataset has run out, and its state may already be that of the next epoch."""
     glimpse: str
     strayed: bool
+    first: Any = None
+    """With a lane's first batch, the dataset's state before it."""
+    incomplete: bool = False
+    """The dataset's state did not lead to the same samples, so the lane was replayed."""
+    left: Left | None = None
 
 
 @dataclass
@@ -73,6 +99,8 @@ class _Lane:
     identity: Identity | None
     generators: list[Any]
     first_state: Any
+    attributes: Attributes | None = None
+    """Of a worker's own copy of the dataset."""
     samples: Iterator[Any] | None = None
     number: int = 0
     read: int = 0
@@ -80,6 +108,8 @@ class _Lane:
     ended: bool = False
     glimpse: str = ""
     strayed: bool = False
+    incomplete: bool = False
+    touched: bool = False
 
 
 def _glimpse(sample: Any) -> str:
@@ -93,8 +123,33 @@ def _glimpse(sample: Any) -> str:
     return xxhash.xxh3_64_hexdigest(ascii(plain).encode())
 
 
+def is_accelerates(source: Any) -> bool:
+    return type(source).__module__.startswith("accelerate.")
+
+
 def is_stateful(dataset: Any) -> bool:
+    if is_accelerates(dataset):  # its loader has these methods without a state, and shuffles anew if it has one
+        return False
     return callable(getattr(dataset, "state_dict", None)) and callable(getattr(dataset, "load_state_dict", None))
+
+
+def _copy_to_try(dataset: Any) -> Any:
+    """A copy that shares the dataset's large tables, or the dataset itself if it cannot be copied."""
+    held = Survey((), _SHARED_WITH_A_COPY, any_object=True).of(dataset).values()
+    large = [
+        seen.value
+        for seen in held
+        if seen.size > _SHARED_WITH_A_COPY or (seen.kind is Kind.OBJECT and _is_bulky(seen.value))
+    ]
+    with suppress(Exception):
+        return copy.deepcopy(dataset, {id(one): one for one in large})
+    return dataset
+
+
+def _is_bulky(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray | torch.nn.Module) or (
+        type(value) in (list, dict) and len(value) > 1000
+    )
 
 
 @dataclass
@@ -107,6 +162,9 @@ class Streamer:
     drop_last: bool = False
     collate: Callable[[Any], Any] | None = None
     init: Callable[[int], None] | None = None
+    persistent: bool = False
+    as_opened: Callable[[], AbstractContextManager[None]] = nullcontext
+    """For a dataset that is read in the main process."""
     _open: dict[int, _Lane] = field(default_factory=dict)
     _collate_generators: list[Any] | None = None
 
@@ -119,8 +177,10 @@ class Streamer:
                 if ticket.start is not None:
                     self._wind(lane, ticket, ticket.start, note)
                 samples, places, dropped = self._pull(lane, ticket.lane, note)
-            if not samples or (self.drop_last and lane.ended):
-                return Signal.END
+            over = not samples or (self.drop_last and lane.ended)
+            left = self._left(lane) if self.persistent and (over or lane.ended or not ticket.number) else None
+            if over:
+                return left or Signal.END
             note(COLLATING)
             batch = self._collated(samples, places, dropped, ticket, ticket.number in lane.forgiven)
             local = get_worker_info() is None and self.batch_size is not None
@@ -133,6 +193,9 @@ class Streamer:
                 lane.ended,
                 lane.glimpse,
                 lane.strayed,
+                None if ticket.number else lane.first_state,
+                lane.incomplete,
+                left,
             )
         except BaseException:
             lane.samples = None
@@ -149,7 +212,17 @@ class Streamer:
                     self.init(number)
         first_state = nested.clone(dataset.state_dict()) if is_stateful(dataset) else None
         lane = self._open[number] = _Lane(dataset, identity, inspection.generators_in(dataset), first_state)
+        if self.lanes:
+            lane.attributes = Attributes("dataset", dataset, lambda: Survey((), _READ_IN_A_WORKER, generators=False))
+        elif is_accelerates(dataset) and getattr(dataset, "use_stateful_dataloader", False):
+            dataset.load_state_dict({})  # drops the order that it drew when it was made
         return lane
+
+    @staticmethod
+    def _left(lane: _Lane) -> Left:
+        assert lane.attributes is not None
+        iterators = [route for route, value in lane.attributes.unstorable().items() if isinstance(value, Iterator)]
+        return Left(lane.attributes.changes(copied=True), [spell("dataset", route) for route in iterators])
 
     @staticmethod
     def _state(lane: _Lane) -> Any:
@@ -159,21 +232,73 @@ class Streamer:
         return {"dataset": nested.clone(lane.dataset.state_dict()), "generators": generators}
 
     def _wind(self, lane: _Lane, ticket: LaneTicket, start: Start, note: Callable[[int], None]) -> None:
+        """Takes the lane to the batch that is asked for: by the dataset's state if that proves whole, else by replay."""
+        used, lane.touched, lane.strayed = lane.touched, True, False
+        if start.in_place and start.state is None:
+            self._begin(lane, ticket.lane, start, None, ticket.number, start.read)
+            return
+        if lane.attributes is not None and (start.carried or used) and not start.afresh:
+            lane.attributes.restore(start.carried or {})
+        if start.state is not None:
+            if start.earlier is None or self._state_is_whole(lane, ticket, start, note):
+                self._begin(lane, ticket.lane, start, start.state, ticket.number, start.read)
+                return
+            lane.incomplete = used = True
+        first = lane.first_state if start.first is None else start.first
+        # To some datasets a state from between two epochs means "go on", and to others "nothing is left".
+        tries = [False] if first is None or start.afresh or not (used or ticket.number) else [True, False]
+        for loads in tries:
+            rewinds = (used or ticket.number or len(tries) > 1) and not start.afresh
+            if rewinds and lane.attributes is not None:
+                lane.attributes.restore(start.carried or {})
+            with self.as_opened() if rewinds else nullcontext():
+                if loads:
+                    lane.dataset.load_state_dict(nested.clone(first))
+                self._begin(lane, ticket.lane, start, None, 0, 0)
+                while lane.number < ticket.number:
+                    self._pull(lane, ticket.lane, note)
+            lane.strayed = bool(ticket.number) and (lane.glimpse != start.glimpse != "")
+            if not lane.strayed:
+                return
+
+    def _begin(self, lane: _Lane, number: int, start: Start, state: Any, batches: int, records: int) -> None:
         # The same in every lane and rank, as copies of one generator are: lanes often split one shuffled list.
         randomness.reseed(lane.generators, self.seed)
-        if start.state is not None:
-            lane.dataset.load_state_dict(nested.clone(start.state["dataset"]))
-            for generator, state in zip(lane.generators, start.state["generators"], strict=False):
-                randomness.set_state_of(generator, state)
-        elif lane.first_state is not None and (lane.number or lane.read):
-            lane.dataset.load_state_dict(nested.clone(lane.first_state))
-        lane.number, lane.read = (0, 0) if start.state is None and not start.in_place else (ticket.number, start.read)
-        lane.forgiven, lane.ended = start.forgiven, False
-        randomness.seed_host(randomness.derive(self.seed, self.rank, ticket.lane))
+        if state is not None:
+            lane.dataset.load_state_dict(nested.clone(state["dataset"]))
+            for generator, own in zip(lane.generators, state["generators"], strict=False):
+                randomness.set_state_of(generator, own)
+        lane.number, lane.read, lane.forgiven, lane.ended = batches, records, start.forgiven, False
+        randomness.seed_host(randomness.derive(self.seed, self.rank, number))
         lane.samples = iter(lane.dataset)
-        while lane.number < ticket.number:
-            self._pull(lane, ticket.lane, note)
-            lane.strayed = lane.number == ticket.number and lane.glimpse != start.glimpse != ""
+
+    def _state_is_whole(self, lane: _Lane, ticket: LaneTicket, start: Start, note: Callable[[int], None]) -> bool:
+        """A state often leaves a shuffle buffer out. Then it does not lead where reading on from the one before does."""
+        assert start.earlier is not None
+        count = (
+            max(_BATCHES_COMPARED, -(-_SAMPLES_COMPARED // self.batch_size))
+            if self.batch_size
+            else 2 * _BATCHES_COMPARED
+        )
+
+        def read_on(state: Any, batches: int, records: int) -> list[str]:
+            dataset = _copy_to_try(lane.dataset)
+            trial, found = _Lane(dataset, None, inspection.generators_in(dataset), None), []
+            try:
+                if state is None:
+                    dataset.load_state_dict(nested.clone(start.first))
+                self._begin(trial, ticket.lane, start, state, batches, records)
+                while trial.number < ticket.number + count and not trial.ended:
+                    found.append(digests.of(self._pull(trial, ticket.lane, lambda _: note(NO_SLOT))[0]))
+                    if trial.number == ticket.number:
+                        found = [] if start.glimpse in ("", trial.glimpse) else ["another batch"]
+            except Exception as error:  # the real read will meet it too
+                found.append(type(error).__name__ + " before" * (trial.number < ticket.number))
+            return found
+
+        return read_on(start.earlier[0], ticket.number - 1, start.earlier[1]) == read_on(
+            start.state, ticket.number, start.read
+        )
 
     def _pull(self, lane: _Lane, number: int, note: Callable[[int], None]) -> tuple[list[Any], list[int], list[Any]]:
         assert lane.samples is not None
@@ -185,7 +310,7 @@ class Streamer:
         # A generator that has raised is over; an iterator class can go on.
         forgiving = lane.number in lane.forgiven and not inspect.isgenerator(lane.samples)
         while not lane.ended and (len(samples) + len(dropped) < wanted or in_a_row):
-            note(NO_SLOT)
+            note(lane.read)
             lane.read += 1
             try:
                 samples.append(next(lane.samples))

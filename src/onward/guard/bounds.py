@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from onward import nested
 from onward.checkpoint import shards
 from onward.checkpoint.tracked import Tracked
 
@@ -16,9 +17,18 @@ FIRST_STEPS = 3
 
 
 class OutOfRange(IndexError):
-    def __init__(self, predicate: str) -> None:
+    def __init__(self, predicate: str, value: int) -> None:
         super().__init__(f"The batch {predicate}. Take the model's size from the data, or mend the data.")
-        self.predicate = predicate
+        self.predicate, self.value = predicate, value
+
+
+def place_of(value: int, batch: Any) -> str:
+    """Where the batch holds that id, as in "batch[0][3, 5]". Nothing if it was computed from the batch."""
+    for path, array in nested.arrays(batch):
+        ids = torch.as_tensor(array) if isinstance(array, torch.Tensor) or array.dtype.kind in "iu" else None
+        if ids is not None and not ids.is_floating_point() and ids.ndim and len(places := (ids == value).nonzero()):
+            return f"batch{path}[{', '.join(map(str, places[0].tolist()))}]"
+    return ""
 
 
 def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], place: int, name: str) -> Any:
@@ -42,6 +52,23 @@ class BoundsCheck(TorchFunctionMode):
         super().__init__()
         self._tracked = tracked
 
+    def __enter__(self) -> BoundsCheck:
+        # nn.Transformer leaves its fast path, which has other bits, if this function reports a mode.
+        self._has_torch_function = torch.overrides.has_torch_function
+        torch.overrides.has_torch_function = self._as_if_absent
+        super().__enter__()
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        torch.overrides.has_torch_function = self._has_torch_function
+
+    def _as_if_absent(self, relevant_args: Any, /) -> bool:
+        if torch.compiler.is_compiling() or torch.overrides._get_current_function_mode() is not self:
+            return self._has_torch_function(relevant_args)
+        with torch.overrides._pop_mode_temporarily():
+            return self._has_torch_function(relevant_args)
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -53,7 +80,8 @@ class BoundsCheck(TorchFunctionMode):
             if (value := _offender(_argument(args, kwargs, 0, "input"), len(weight))) is not None:
                 raise OutOfRange(
                     f"has the id {value:,}, and {self._layer_with(weight)} has {len(weight):,} rows (ids 0 to "
-                    f"{len(weight) - 1:,})"
+                    f"{len(weight) - 1:,})",
+                    value,
                 )
         elif func in (F.cross_entropy, F.nll_loss):
             scores = _argument(args, kwargs, 0, "input")
@@ -72,7 +100,7 @@ class BoundsCheck(TorchFunctionMode):
     def _targets(func: Callable[..., Any], targets: Any, classes: int, ignored: int | None = None) -> None:
         if (value := _offender(targets, classes, ignored)) is not None:
             raise OutOfRange(
-                f"has the target {value:,}, and {func.__name__} has {classes:,} classes (0 to {classes - 1:,})"
+                f"has the target {value:,}, and {func.__name__} has {classes:,} classes (0 to {classes - 1:,})", value
             )
 
     def _layer_with(self, weight: torch.Tensor) -> str:

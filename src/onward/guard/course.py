@@ -62,17 +62,22 @@ class Course:
         self.ledger = ledger
         self.rollbacks: list[Rollback] = []
         self._limits: list[tuple[int, Limit]] = []
+        self.retried_at = -1
+        """The last step at which samples that did not load were tried again. A replay does not repeat the try."""
         self.reread()
 
     def reread(self) -> None:
         self.rollbacks, self._limits = [], []
-        for record in self.ledger.records:
+        # A line whose sync failed is in the file twice.
+        for record in {repr(record): record for record in self.ledger.records}.values():
             if not isinstance(step := record.get("step"), int):
                 continue
             if record.get("kind") == "rollback":
                 self.rollbacks.append(Rollback(step, record.get("first_skipped")))
             elif record.get("kind") == "split":
                 self._limits.append((step, Limit(record.get("samples"), record.get("halvings", 0))))
+            elif record.get("kind") == "retry":
+                self.retried_at = max(self.retried_at, step)
             elif record.get("kind") == "withdrawn":
                 self.rollbacks = [rollback for rollback in self.rollbacks if rollback.step < step]
 
@@ -90,6 +95,10 @@ class Course:
 
     def split(self, step: int, limit: Limit, *, alone: bool = False) -> None:
         self._add("split", step, samples=limit.samples, halvings=limit.halvings, force_write=alone)
+
+    def note_retry(self, step: int) -> None:
+        self.retried_at = step
+        self.ledger.add({"kind": "retry", "step": step, "number": len(self.ledger.records)})
 
     def limit_at(self, step: int) -> Limit:
         in_force = [limit for since, limit in self._limits if since <= step]

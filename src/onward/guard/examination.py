@@ -10,7 +10,7 @@ from typing import Any
 from onward.checkpoint.tracked import Tracked
 from onward.feed.base import Label
 from onward.guard import bisection, origin
-from onward.guard.bounds import OutOfRange
+from onward.guard.bounds import OutOfRange, place_of
 from onward.guard.faults import Fault, Kind
 from onward.guard.parts import Limit, Member, Part, cycled
 from onward.guard.trial import Outcome, Trial
@@ -102,7 +102,10 @@ class Examination:
     def _culprit(self, member: Member, label: Label, slot: str, parts: list[Part], fault: Fault) -> Culprit:
         where = self._where(parts, fault)
         blames_model = fault.kind is Kind.NON_FINITE and not where.startswith(origin.IN_THE_INPUT)
-        return Culprit(member, label, slot, fault.text + (f", first seen {where}" if where else ""), blames_model)
+        reason = fault.text + (f", first seen {where}" if where else "")
+        if isinstance(fault.error, OutOfRange) and ":" not in slot:  # no sample can be named, but a row can
+            reason += f", at {place}" if (place := place_of(fault.error.value, member.batch)) else ""
+        return Culprit(member, label, slot, reason, blames_model)
 
     def _blame(
         self, member: Member, fault: Fault, culprits: list[Culprit], good: Outcome | None, most: bool

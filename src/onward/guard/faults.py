@@ -45,13 +45,20 @@ class Fault:
     @classmethod
     def of(cls, error: Exception) -> Fault:
         if is_out_of_memory(error):
-            traceback.clear_frames(error.__traceback__)  # its frames hold the very tensors that did not fit
             return cls(Kind.MEMORY, f"runs out of memory ({one_line(error)[:160]})", error)
         return cls(
             Kind.ERROR,
             error.predicate if isinstance(error, OutOfRange) else f"raises {one_line(error).rstrip('.')}",
             error,
         )
+
+    def release(self) -> None:
+        """Empties the failed pass's frames, which hold its activations. The traceback can still be printed."""
+        errors: list[BaseException | None] = [self.error]
+        for error in errors:
+            if error is not None:
+                traceback.clear_frames(error.__traceback__)
+                errors += [one for one in (error.__cause__, error.__context__) if one not in errors]
 
     def resembles(self, other: Fault) -> bool:
         if isinstance(self.error, OutOfRange) or isinstance(other.error, OutOfRange):

@@ -9,8 +9,12 @@ _CLEARLY_BELOW = 0.98
 """Of the limit. The factor is then exactly one, even in bfloat16."""
 
 
+def are_cleared_to_none(optimizer: Optimizer) -> bool:
+    return getattr(optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
+
+
 def clear(optimizer: Optimizer) -> None:
-    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+    if not are_cleared_to_none(optimizer):
         optimizer.zero_grad()
         return
     for group in optimizer.param_groups:

@@ -74,6 +74,11 @@ class Parallel:
             wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
 
     @property
+    def is_used(self) -> bool:
+        """Whether the ranks average their gradients, and so should have different samples."""
+        return bool(self._replicated or self._sharded)
+
+    @property
     def sharded(self) -> bool:
         return bool(self._sharded)
 

@@ -40,6 +40,8 @@ class Case:
     examined: bool = False
     shrunk: bool = False
     reproduction: Path | None = None
+    repeated: str | None = None
+    """If a replayed step is being run twice, to see whether its kernels repeat: a digest of the first result."""
 
     def parts(self) -> list[Part]:
         return [part for member in self.members for part in member.parts(self.limit)]
@@ -72,7 +74,8 @@ class Recovery:
         self.compiled = False
         """If so, the first steps' bounds are checked in a dry run."""
 
-    def prepare(self, case: Case, loss_fn: Callable[[Any], Any]) -> None:
+    def prepare(self, case: Case, loss_fn: Callable[[Any], Any]) -> bool:
+        """Repeats what an earlier attempt decided about this step. Returns whether the step should be tried."""
         if self.replay is not None and self.replay.is_due(case.step, case.call):
             self.replay.run(loss_fn, case.parts())
         for entry in self._quarantine.found_in_step(case.step, case.call, self._ranks.rank):
@@ -83,7 +86,8 @@ class Recovery:
         if careful.get("step") == case.step or (
             self.compiled and (case.step < FIRST_STEPS or case.step == self.retried_step)
         ):
-            self._dry_run(case, only_bounds=careful.get("step") != case.step)
+            return self._dry_run(case, only_bounds=careful.get("step") != case.step)
+        return True
 
     @staticmethod
     def _drop_again(case: Case, entry: Entry) -> None:
@@ -109,10 +113,10 @@ class Recovery:
             with parallel.probing():
                 killers.try_each(case.trial, case.members, case.limit, pulse, case.call)
 
-    def _dry_run(self, case: Case, *, only_bounds: bool) -> None:
+    def _dry_run(self, case: Case, *, only_bounds: bool) -> bool:
         """Finds what would ruin the device or strand the other ranks, before the real pass does."""
         if not self._bench.parallel.can_probe:
-            return
+            return True
         with self._bench.parallel.probing():
             fault = case.trial.probe(parts, backward=not only_bounds).fault if (parts := case.parts()) else None
         if (
@@ -121,8 +125,9 @@ class Recovery:
             and (only_bounds or fault.kind is not Kind.ERROR)
         ):
             fault = None
-        if self._ranks.any(fault is not None):
-            self._examine(case, fault or Fault(Kind.ELSEWHERE, "fails on another rank"))
+        if not self._ranks.any(fault is not None):
+            return True
+        return self._examine(case, fault or Fault(Kind.ELSEWHERE, "fails on another rank"))
 
     def recover(self, case: Case, fault: Fault) -> bool:
         """Whether to try the step again. It has been undone."""

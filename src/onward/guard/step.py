@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from onward import digests, units
 from onward.checkpoint.adapters.optimizer import OptimizerAdapter
 from onward.errors import UsageError
 from onward.feed.base import Delivery, Feed, Label
@@ -17,7 +18,9 @@ from onward.guard.faults import Fault, Kind
 from onward.guard.parts import Member, Part, Split, joined_aux
 from onward.guard.recovery import Case, Recovery
 from onward.guard.trial import Bench, Outcome, RanksOutOfStep, Reduction, Trial
+from onward.guard.verification import Verification
 from onward.guard.watch import Watch
+from onward.record.journal import Journal
 from onward.record.pulse import Phase
 
 Clip = float | Callable[[list[torch.Tensor]], Any] | None
@@ -37,8 +40,13 @@ _NOT_APPLIED = Step(math.nan, None, math.nan, False)
 
 
 class Guard:
-    def __init__(self, bench: Bench, watch: Watch, recovery: Recovery) -> None:
+    def __init__(
+        self, bench: Bench, watch: Watch, recovery: Recovery, verification: Verification, journal: Journal
+    ) -> None:
         self._bench, self._watch, self._recovery = bench, watch, recovery
+        self._verification, self._journal = verification, journal
+        self._audited: set[int] = set()
+        """The calls of `run.step` in the body whose effect on the model has been audited."""
         self._scaler = next(iter(bench.tracked.of_kind("scaler")), None)
         self._ordered: dict[str, tuple[list[int], list[torch.Tensor]]] = {}
         self._deliveries: list[Delivery] = []
@@ -93,7 +101,7 @@ class Guard:
 
     def _parameters(self, optimizer: OptimizerAdapter) -> list[torch.Tensor]:
         """In the model's order, as a plain loop has them: the order of the sum decides the norm's last bits."""
-        sizes = [len(group["params"]) for group in optimizer.target.param_groups]
+        sizes = [self._bench.undo.generation, *(len(group["params"]) for group in optimizer.target.param_groups)]
         if self._ordered.get(optimizer.name, (None,))[0] != sizes:
             places = {id(p): place for place, p in enumerate(self._bench.tracked.parameters().values())}
             held = [parameter for group in optimizer.target.param_groups for parameter in group["params"]]
@@ -125,18 +133,41 @@ class Guard:
         if self._watch.trouble is not None:
             return _NOT_APPLIED
         scaler = self._scaler if self._scaler is not None and self._scaler.is_enabled() else None
+        self._bench.undo.refresh()
         trial = Trial(self._bench, loss_fn, reduction, optimizer.target, self._parameters(optimizer), scaler)
         case = Case(trial, *self._members(batch, split), self._step, call, self._watch.course.limit_at(self._step))
         optimizer.spent = True
+        if gradients.are_cleared_to_none(optimizer.target):
+            optimizer.keeps_gradients = False
         self._bench.pulse.beat(Phase.STEPPING)
+        ranks, place = self._bench.ranks, self._bench.ranks.place
+        ranks.place = f"inside run.step in step {self._step:,}" + (f", call {call + 1}" if call else "")
         try:
-            self._recovery.prepare(case, loss_fn)
-            self.latest = self._settle(case, clip)
+            if call not in self._audited:
+                self._audited.add(call)
+                self._bench.undo.begin_audit()
+            self.latest = self._settle(case, clip) if self._recovery.prepare(case, loss_fn) else _NOT_APPLIED
         except RanksOutOfStep as error:
             self._recovery.leave_word(case, error.fault)
             raise
+        finally:
+            ranks.place = place
         self._bench.pulse.beat(Phase.BODY)
         return self.latest
+
+    def _run_again(self, case: Case, parts: list[Part], *, low_scale: bool = False) -> Outcome:
+        """A pass after one that was undone. If it changes what was not foreseen, so did that one, for good."""
+        undo = self._bench.undo
+        lost = undo.lost
+        undo.begin_audit()
+        outcome = case.trial.run(parts, low_scale=low_scale)
+        if names := [*lost, *undo.changed]:
+            reason = (
+                f"step {case.step:,} was run again, and what its first try did to {units.some(names, 3)} could not be "
+                "undone. Register what the forward pass changes as a buffer"
+            )
+            self._journal.inexact(reason, case.step, own=True)
+        return outcome
 
     def _settle(self, case: Case, clip: Clip) -> Step:
         trial, ranks = case.trial, self._bench.ranks
@@ -144,30 +175,51 @@ class Guard:
             parts = case.parts()
             if self._recovery.has_set_aside(case) and ranks.any(not parts):
                 return _NOT_APPLIED
-            outcome = trial.run(parts)
-            spike = outcome.fault is None and self._watch.is_spike(case.call, outcome.loss)
+            outcome = trial.run(parts) if case.first_fault is None else self._run_again(case, parts)
+            passed, checked = outcome.fault is None, case.call == 0
+            spike = passed and self._watch.is_spike(case.call, outcome.loss)
+            differs = passed and checked and self._verification.note_pass(outcome.loss, outcome.norm)
             forward_fault = outcome.fault is not None and not outcome.fault.in_gradient
-            failed, failed_forward, spiked = ranks.highest([outcome.fault is not None, forward_fault, spike])
+            failed, failed_forward, spiked, differed = ranks.highest([not passed, forward_fault, spike, differs])
             if not failed:
+                repeats = None
+                if differed and case.repeated is None:
+                    case.repeated = self._gradient_digest(trial, outcome)
+                    self._undo(trial)
+                    continue
+                if case.repeated is not None:
+                    repeats = case.repeated == self._gradient_digest(trial, outcome)
+                if checked:
+                    self._verification.judge_pass(repeats=repeats)
                 self._recovery.passed(case)
                 return self._apply(case, parts, outcome, clip, spike=bool(spiked))
-            if trial.scaler is not None:
-                if not failed_forward and self._overflowed(trial, parts):
-                    return Step(outcome.loss, self._aux(case, parts, outcome), outcome.norm, False)
-                trial.scaler._per_optimizer_states.clear()  # it allows one unscaling for each update
+            if trial.scaler is not None and not failed_forward and self._overflowed(case, parts):
+                return Step(outcome.loss, self._aux(case, parts, outcome), outcome.norm, False)
             fault = outcome.fault or Fault(Kind.ELSEWHERE, "fails on another rank")
             del outcome
-            trial.undo()
+            self._undo(trial)
             if not self._recovery.recover(case, fault):
                 return _NOT_APPLIED
 
-    def _overflowed(self, trial: Trial, parts: list[Part]) -> bool:
+    @staticmethod
+    def _undo(trial: Trial) -> None:
+        if trial.scaler is not None:
+            trial.scaler._per_optimizer_states.clear()  # it allows one unscaling for each update
+        trial.undo()
+
+    @staticmethod
+    def _gradient_digest(trial: Trial, outcome: Outcome) -> str:
+        """Two passes from one state have different digests only if a kernel is not deterministic."""
+        return digests.of([outcome.loss, *(parameter.grad for parameter in trial.parameters)])
+
+    def _overflowed(self, case: Case, parts: list[Part]) -> bool:
         """A scaler's ordinary overflow goes away at a low scale. It then ends as in a plain loop."""
+        trial = case.trial
         assert trial.scaler is not None
         if trial.scaler.get_scale() <= self._bench.min_scale:
             return False
         trial.undo()
-        if self._bench.ranks.any(trial.run(parts, low_scale=True).fault is not None):
+        if self._bench.ranks.any(self._run_again(case, parts, low_scale=True).fault is not None):
             return False
         trial.scaler.update()
         trial.optimizer.zero_grad()
@@ -177,9 +229,7 @@ class Guard:
         trial = case.trial
         applied = self._watch.accepts(case.step, case.call, outcome.loss, outcome.norm, spike=spike)
         if not applied:
-            if trial.scaler is not None:
-                trial.scaler._per_optimizer_states.clear()
-            trial.undo()
+            self._undo(trial)
             return Step(outcome.loss, self._aux(case, parts, outcome), outcome.norm, False)
         if callable(clip):
             clip(trial.parameters)

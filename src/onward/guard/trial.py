@@ -10,16 +10,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from onward.checkpoint import shards
 from onward.checkpoint.tracked import Tracked
 from onward.errors import Explained, UsageError
 from onward.guard import gradients
 from onward.guard.bounds import BoundsCheck
-from onward.guard.buffers import Buffers
 from onward.guard.faults import Fault, Kind, ruins_device
 from onward.guard.parallel import Parallel
 from onward.guard.parts import Part
+from onward.guard.undo import Undo
 from onward.ranks import PeerLost, Ranks
 from onward.record.pulse import Pulse
 
@@ -49,7 +50,7 @@ class Bench:
     """What the trials of all steps share."""
 
     tracked: Tracked
-    buffers: Buffers
+    undo: Undo
     parallel: Parallel
     ranks: Ranks
     pulse: Pulse
@@ -77,13 +78,13 @@ class Trial:
     ) -> None:
         self._bench, self._loss_fn, self._reduction = bench, loss_fn, reduction
         self.optimizer, self.parameters, self.scaler = optimizer, parameters, scaler
-        bench.buffers.save()
+        bench.undo.save()
         self.mark = bench.tracked.mark_step()
         self._flags = bench.parallel.flags()
 
     def undo(self) -> None:
         self.optimizer.zero_grad()
-        self._bench.buffers.restore()
+        self._bench.undo.restore()
         self._bench.tracked.return_to(self.mark)
         self._bench.parallel.set_flags(self._flags)
 
@@ -111,6 +112,11 @@ class Trial:
 
     def run(self, parts: list[Part], *, low_scale: bool = False) -> Outcome:
         """For all ranks together. If one rank fails, all get a fault."""
+        outcome = _released(self._run(parts, low_scale))
+        self._bench.undo.end_audit()
+        return outcome
+
+    def _run(self, parts: list[Part], low_scale: bool) -> Outcome:
         bench, ranks = self._bench, self._bench.ranks
         if ranks.world == 1 and len(parts) == 1:
             return self._run_alone(parts[0], low_scale)
@@ -135,6 +141,9 @@ class Trial:
                         loss, aux = self._forward(part.batch)
                         outcome.aux.append(aux)
                         bench.parallel.finished_forward()
+                if loss is not None and collective and not _reaches_a_parameter(loss, self.parameters):
+                    # This rank's backward pass would join no reduction, and the others would wait for good.
+                    outcome.fault = Fault(Kind.ERROR, "gives a loss that depends on no parameter")
                 if loss is None:
                     bench.parallel.stand_in()
                 if collective and ranks.any(outcome.fault is not None):
@@ -163,6 +172,12 @@ class Trial:
 
     def probe(self, parts: list[Part], *, backward: bool = True) -> Outcome:
         """For this rank alone, inside `Parallel.probing`. It is undone afterwards."""
+        outcome = _released(self._probe(parts, backward))
+        self._bench.undo.end_audit()
+        self.undo()
+        return outcome
+
+    def _probe(self, parts: list[Part], backward: bool) -> Outcome:
         bench = self._bench
         backward = backward and not bench.parallel.sharded
         outcome, total = Outcome(), None
@@ -183,7 +198,6 @@ class Trial:
                         bench.parallel.abandon_forward()
         if outcome.fault is None and total is not None:
             self._judge(outcome, total, low_scale=True)
-        self.undo()
         return outcome
 
     @contextmanager
@@ -210,7 +224,7 @@ class Trial:
             norm = (norm / self._bench.min_scale).square().sqrt()
         loss = loss.full_tensor() if shards.is_distributed(loss) else loss  # type: ignore[attr-defined]
         checks = [loss, norm]
-        if (buffers := self._bench.buffers.magnitude(loss.device)) is not None:
+        if (buffers := self._bench.undo.magnitude(loss.device)) is not None:
             checks.append(buffers)
         if loss.is_cpu:
             values = [check.item() for check in checks]
@@ -219,10 +233,34 @@ class Trial:
         outcome.loss, outcome.norm = values[:2]
         if not math.isfinite(outcome.loss):
             outcome.fault = Fault(Kind.NON_FINITE, f"gives {_a(outcome.loss)} loss")
-        elif not math.isfinite(values[-1]) and (flaw := self._bench.buffers.first_flaw()):
+        elif not math.isfinite(values[-1]) and (flaw := self._bench.undo.first_flaw()):
             outcome.fault = Fault(Kind.NON_FINITE, flaw)
         elif not math.isfinite(outcome.norm):
             outcome.fault = Fault(Kind.NON_FINITE, f"gives {_a(outcome.norm)} gradient", in_gradient=True)
+
+
+def _released(outcome: Outcome) -> Outcome:
+    """Without this, a retry would need room for the failed pass's activations beside its own."""
+    if outcome.fault is not None and outcome.fault.error is not None:
+        outcome.fault.release()
+        outcome.aux = []
+    return outcome
+
+
+def _reaches_a_parameter(loss: torch.Tensor, parameters: list[torch.Tensor]) -> bool:
+    nodes, seen, held = [loss.grad_fn], set(), None
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        if isinstance(node, BackwardCFunction):  # such as reentrant checkpointing, which hides its parameters
+            return True
+        if (leaf := getattr(node, "variable", None)) is not None:
+            held = held or set(map(id, parameters))
+            if isinstance(leaf, torch.nn.Parameter) or id(leaf) in held:
+                return True
+        seen.add(node)
+        nodes += [earlier for earlier, _ in node.next_functions]
+    return False
 
 
 def _fault_of(error: Exception) -> Fault:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import signal
+import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,13 +15,13 @@ from typing import Any
 import torch
 
 from onward import units
+from onward.checkpoint import loading
 from onward.checkpoint.cadence import Cadence
 from onward.checkpoint.saver import Saver
 from onward.checkpoint.store import Disk, Store
 from onward.checkpoint.tracked import Tracked
 from onward.errors import Halt, Stopped, UsageError, one_line
 from onward.feed.base import Services
-from onward.guard.buffers import Buffers
 from onward.guard.course import Course
 from onward.guard.faults import ruins_device
 from onward.guard.parallel import Parallel
@@ -28,10 +29,13 @@ from onward.guard.recovery import Recovery
 from onward.guard.reproduction import Replay
 from onward.guard.step import Guard
 from onward.guard.trial import Bench, RanksOutOfStep
+from onward.guard.undo import Undo
+from onward.guard.verification import Verification
 from onward.guard.watch import Watch
-from onward.loop import recall
+from onward.loop import recall, script
 from onward.loop.iterators import Iterators
 from onward.loop.keeper import Keeper
+from onward.loop.lookout import Lookout, uses_compile
 from onward.loop.passes import Passes
 from onward.loop.progress import Glance, Progress
 from onward.loop.rollback import Rollbacks
@@ -39,14 +43,14 @@ from onward.loop.saboteur import Saboteur
 from onward.loop.safe_point import SafePoint
 from onward.loop.settings import Settings
 from onward.loop.signals import Signals
-from onward.loop.untracked import Lookout
-from onward.ranks import PeerLost, Ranks
-from onward.record import catalog, drilling
+from onward.ranks import Misaligned, PeerLost, Ranks
+from onward.record import catalog, claims, drilling
 from onward.record.callbacks import Callbacks
 from onward.record.journal import Journal
-from onward.record.layout import Folder, Lock, make_folder
+from onward.record.layout import Folder
 from onward.record.ledger import Ledger
 from onward.record.metrics import Metrics
+from onward.record.ownership import Ownership
 from onward.record.pulse import Phase, Pulse, import_facts
 from onward.record.quarantine import Quarantine
 from onward.record.tensorboard import EventFiles
@@ -61,24 +65,37 @@ _LOST_CONTACT = (
 
 
 class Attempt:
-    def __init__(self, directory: Path, objects: Mapping[str, Any], settings: Settings) -> None:
+    def __init__(
+        self, directory: Path, objects: Mapping[str, Any], settings: Settings, is_run: Callable[[Any], bool]
+    ) -> None:
+        self._owner = os.getpid(), threading.get_ident()
         with ExitStack() as stack:
             self._stack = stack
-            self._assemble(directory, objects, settings)
+            self._assemble(directory, objects, settings, is_run)
+            # A signal waits for the load: torch would turn the interrupt into an error about the checkpoint.
+            self._signals.deferring = True
+            self._signals.install()
             try:
                 self.resumed = self.keeper.enter()
                 self._store.open()
                 if self._ranks.first:
                     self._warn_at_start()
+                self._signals.deferring = bool(self._signals.received)
+                if self._signals.received:
+                    raise Stopped(self._signals.received)
             except BaseException as error:
                 self._record_ending(error)
                 raise
-            self._signals.install()
+            loading.OPEN_RUNS[place := os.path.realpath(self._folder.path)] = self._before_load
+            stack.callback(loading.OPEN_RUNS.pop, place, None)
             self._stack = stack.pop_all()
 
-    def _assemble(self, directory: Path, objects: Mapping[str, Any], settings: Settings) -> None:
+    def _assemble(
+        self, directory: Path, objects: Mapping[str, Any], settings: Settings, is_run: Callable[[Any], bool]
+    ) -> None:
         self._ranks = ranks = Ranks()
-        self.tracked = tracked = Tracked(objects)
+        self._stack.callback(ranks.close)
+        self.tracked = tracked = Tracked(objects, script.parameter_names)
         self._stack.callback(tracked.close)
         replay = Replay.prepare(Path(path)) if (path := os.environ.get("ONWARD_REPLAY")) else None
         if replay is not None:
@@ -90,9 +107,12 @@ class Attempt:
             )
         self._folder, self._settings, policy = Folder(directory), settings, settings.policy
         self._journal = journal = Journal(self._folder, ranks.rank, ranks.world)
-        self._hold_folder()
+        ranks.watch_stragglers(policy.rank_wait, journal.straggler)
+        ownership = Ownership(self._folder, journal) if ranks.first else None
+        self._hold_folder(ownership)
         self._pulse = pulse = Pulse()
         pulse.connect(ranks.rank, directory=str(directory), world=ranks.world, imports=import_facts(torch.__file__))
+        pulse.note(folders=claims.claimed_folders()[:100])
         journal.listeners.append(pulse.relay)
         pulse.orders = _common_orders(ranks.gather(pulse.orders))
         self.metrics = metrics = Metrics(self._folder.metrics, writes=ranks.first)
@@ -109,44 +129,46 @@ class Attempt:
             self._stack.callback(close.close)
         self._stack.callback(self._signals.remove)
 
-        services = Services(policy, journal, quarantine, pulse, ranks, lambda: bool(self._signals.received))
+        lookout, compiled = Lookout(tracked, journal, is_run), uses_compile(tracked)
+        verification = Verification(self._folder, ranks.rank, tracked, journal, (quarantine.ledger, course.ledger))
+        self._stack.callback(verification.close)
+        services = Services(
+            policy, journal, quarantine, pulse, ranks, lambda: bool(self._signals.received), lookout.sources
+        )
         services.careful_step = pulse.orders.get("careful", {}).get("step")
         services.retried_step = ranks.from_first(recall.step_of_last_crash(self._folder))
         self._store = Store(self._folder, settings.keep, settings.spare, Ranks())  # the writer thread votes apart
         self._store.progress = pulse.beat
         self.watch = watch = Watch(tracked, course, policy, journal, ranks)
         saver = Saver(self._store, journal, metrics)
-        self.keeper = keeper = Keeper(self._folder, settings, tracked, saver, metrics, services, watch, parallel)
+        self.keeper = keeper = Keeper(
+            self._folder, settings, tracked, saver, metrics, services, watch, parallel, lookout, verification
+        )
+        keeper.note_machine(compiled=compiled)
         self._stack.callback(keeper.staging.close)
-        bench = Bench(tracked, Buffers(tracked), parallel, ranks, pulse, policy.min_scale)
+        bench = Bench(tracked, Undo(tracked), parallel, ranks, pulse, policy.min_scale)
         recovery = Recovery(bench, watch, quarantine, policy, journal, self._folder)
         recovery.position, recovery.replay = lambda: keeper.cursor.position._asdict(), replay
         recovery.retried_step = services.retried_step
-        recovery.compiled = any(module.is_compiled() for module in tracked.modules)
-        self.guard = Guard(bench, watch, recovery)
+        recovery.compiled = compiled
+        self.guard = Guard(bench, watch, recovery, verification, journal)
         rollbacks = Rollbacks(self._folder, keeper, self._store, tracked, watch, services, self.guard)
-        point = SafePoint(keeper, watch, rollbacks, self._signals, self._progress, settings, services, self._glance)
-        self.passes = Passes(point, self.guard, tracked, check_bounds=not recovery.compiled)
-        self.iterators = Iterators(point, self.passes, tracked, bench.buffers)
+        point = SafePoint(
+            keeper, watch, rollbacks, self._signals, self._progress, settings, services, self._glance, ownership
+        )
+        self.passes = Passes(point, self.guard, tracked, check_bounds=not compiled, replicated=parallel.is_used)
+        self.iterators = Iterators(point, self.passes, tracked)
         self.saboteur = Saboteur(plan, self._folder, point, self._store, tracked, self.guard) if plan else None
         if self.saboteur is not None:
             self.passes.onlooker = self.saboteur
             self._stack.callback(self.saboteur.close)
-        else:
-            self.passes.onlooker = Lookout(tracked, journal)
 
-    def _hold_folder(self) -> None:
-        path, refusal = self._folder.path, ""
-        if self._ranks.first:
+    def _hold_folder(self, ownership: Ownership | None) -> None:
+        refusal = ""
+        if ownership is not None:
+            self._stack.callback(ownership.release)
             try:
-                make_folder(path)
-                lock = Lock(self._folder.trainer_lock)
-                if (obstacle := lock.acquire()) is not None:
-                    message = f"{path} cannot be locked ({obstacle}), so make sure that only one trainer uses it."
-                    self._journal.record("warning", message)
-                self._stack.callback(lock.release)
-            except OSError as error:
-                refusal = f"{path} cannot be made a run's folder: {error.strerror}. Choose another."
+                ownership.acquire()
             except UsageError as error:
                 refusal = str(error)
         if refusal := self._ranks.from_first(refusal):
@@ -157,12 +179,21 @@ class Attempt:
         for name in self.tracked.strays():
             message = (
                 f"{name} trains parameters that no tracked object holds. They are saved, but buffers beside them are "
-                "not: track their module."
+                "not, and where neither a variable's name nor a first value tells two apart, a resume goes by their "
+                "order. Track them, or their module."
             )
             record("warning", message)
         if self._parallel.inexact:
             reason = self._parallel.inexact
-            record("inexact", f"A resume will not match an unbroken run bit for bit: {reason}.", reason=reason)
+            if self.resumed:
+                self._journal.inexact(reason, self.keeper.cursor.step)
+            else:
+                record("warning", f"A resume will not match an unbroken run bit for bit: {reason}.", reason=reason)
+        try:
+            self._store.spare_shelf()
+        except OSError as error:
+            message = f"The spare {settings.spare} cannot be used until a link to it can be made: {one_line(error)}."
+            record("warning", message)
         each = self.keeper.expected_bytes + self.tracked.expected_optimizer_bytes()
         count = settings.keep + 1 + (settings.best is not None)  # a new one is whole before an old one goes
         disk = Disk.under(self._folder.path)
@@ -216,6 +247,28 @@ class Attempt:
                 self.iterators.finish_broken_loop()
                 keeper.save("best", resumable=False)
 
+    def _before_load(self, which: str | int) -> Callable[[int], None]:
+        """Makes what `onward.load` finds in this run's folder independent of how fast the disk is."""
+        keeper, step = self.keeper, self.keeper.cursor.step
+        if self._owner != (os.getpid(), threading.get_ident()):
+            return lambda _: None
+        if which == "best" and keeper.best_is_unsaved and self._ranks.world == 1 and not self.tracked.flaws():
+            keeper.save("best", resumable=False)
+        keeper.saver.wait()
+        if which == "best" and (keeper.best_is_unsaved or keeper.saver.holds_a_best):
+            when = "once the disk has room" if keeper.saver.behind else "at the next safe point, so load it after that"
+            message = (
+                f"Step {step:,}: onward.load gets an earlier best than the one just logged, which is saved {when}."
+            )
+            self._journal.record("warning", message, step=step)
+
+        def check(loaded: int) -> None:
+            if which == "best" and loaded > step and keeper.target is None:
+                reason = f"onward.load got the best of step {loaded:,}, which the run had not reached the first time"
+                self._journal.inexact(reason, step)
+
+        return check
+
     def leave(self, error: BaseException | None) -> None:
         self._signals.deferring = True
         with self._stack:
@@ -234,6 +287,7 @@ class Attempt:
     def _finish(self) -> None:
         keeper, patience = self.keeper, self._settings.policy.disk_wait
         self.iterators.finish()
+        keeper.warn_if_nothing_was_trained()
         self._signals.deferring = True
         if keeper.flush(patience, until_signal=True):
             return
@@ -284,7 +338,8 @@ class Attempt:
             record("stopped", **place, signal=None, saved=False)
         elif isinstance(error, Halt):
             ending = "halted"
-            record(ending, str(error), aloud=False, **place)
+            own = isinstance(error, Misaligned) and "has waited" in str(error)  # only this rank knows
+            record(ending, str(error), aloud=False, own=own, **place)
         else:
             ending = kind_of(error, self._ranks.world)
             trace = "".join(traceback.format_exception(error))[-8000:]

@@ -12,7 +12,6 @@ from onward.checkpoint.snapshot import Snapshot
 from onward.checkpoint.tracked import Tracked
 from onward.errors import Halt, UsageError
 from onward.feed.sources import is_function
-from onward.guard.buffers import Buffers
 from onward.loop.passes import Passes
 from onward.loop.safe_point import SafePoint
 from onward.record.pulse import Phase
@@ -21,9 +20,10 @@ T = TypeVar("T")
 
 
 class Iterators:
-    def __init__(self, point: SafePoint, passes: Passes, tracked: Tracked, buffers: Buffers) -> None:
-        self._point, self._passes, self._tracked, self._buffers = point, passes, tracked, buffers
+    def __init__(self, point: SafePoint, passes: Passes, tracked: Tracked) -> None:
+        self._point, self._passes, self._tracked = point, passes, tracked
         self._keeper, self._services = point.keeper, point.services
+        self._lookout = point.keeper.lookout
         self._entered = 0
         self._parts = 0
         self._running: dict[str, weakref.ref[Generator[Any, None, None]]] = {}
@@ -71,17 +71,18 @@ class Iterators:
     def steps(self, source: Any, count: int, group: int) -> Iterator[Any]:
         yield from self._start("outer", self._steps(source, count, group))
 
-    def _begin(self, kind: str, goal: int, *, continues: bool = False) -> bool:
+    def _begin(self, kind: str, goal: int, source: Any = None, *, continues: bool = False) -> bool:
         """Returns False for a loop that an earlier attempt completed."""
         keeper = self._keeper
-        self.finish_broken_loop()
         number, self._entered = self._entered, self._entered + 1
+        self._lookout.begin_loop(source, first=number == 0)
         if (target := keeper.target) is not None and number < target.cursor.loop:
             if number == target.cursor.loop - 1:
                 keeper.return_to(target.lead_in)
             return False
         self._tracked.observe(outside_loops=True)
-        self._buffers.find()
+        if target is not None:
+            keeper.check_contents()
         if target is None:
             cursor = keeper.cursor
             if cursor.part is not None and not continues:
@@ -114,16 +115,21 @@ class Iterators:
             self._left_behind = self._keeper.mark()
         finally:
             self.kind, self._point.signals.deferring = "", self._broken
+            self._lookout.end_loop()
+            self._services.ranks.place = "outside the loops"
             self._point.progress.close()
             self._services.pulse.beat(Phase.OUTSIDE)
 
     def _note_break(self) -> None:
         """A `break` and an exception look alike from here. The state is taken now, and saved if it was a `break`."""
         keeper, self._broken = self._keeper, True
+        self._lookout.end_loop()
         self._close("inner")
         if keeper.target is not None or self._point.watch.trouble is not None:
             return
         if self.kind == "epochs":
+            with suppress(RuntimeError):
+                self._lookout.restructuring.note_epoch(keeper.cursor.loop, keeper.cursor.epoch, ended=True)
             keeper.cursor.next_epoch()
         keeper.cursor.left_at, keeper.moved = self.goal, True
         with suppress(Exception):  # the device may be ruined
@@ -148,6 +154,8 @@ class Iterators:
     def finish(self) -> None:
         self._close("outer")
         self.finish_broken_loop()
+        if not self._entered:
+            self._keeper.check_changed_model()
         if self._keeper.target is not None and self._entered:
             raise Halt(
                 f"The checkpoint was taken in the script's loop number {self._keeper.target.cursor.loop + 1}, and the "
@@ -161,17 +169,19 @@ class Iterators:
 
     def _epochs(self, count: int) -> Generator[int, None, None]:
         keeper = self._keeper
+        self.finish_broken_loop()
+        yield from self._change_the_model_again()
         if not self._begin("epochs", count):
             return
         with self._outermost("epochs", count):
-            self._parts = 1
+            self._parts, first = 1, True
             while True:
                 self.abandoning = False
-                target = keeper.target
-                if target is not None and target.cursor.part is not None and target.cursor.epoch < count:
-                    keeper.return_to(target.marks[0])
+                first = first or keeper.target is not None
+                if keeper.target and keeper.target.cursor.part is not None and keeper.target.cursor.epoch < count:
+                    keeper.return_to(keeper.target.marks[0])
                 else:
-                    if target is not None:
+                    if keeper.target is not None:
                         keeper.arrive()
                     ending = keeper.cursor.epoch >= count
                     # The next safe point knows the coming epoch's dataset, so a save that can wait for it does.
@@ -181,17 +191,37 @@ class Iterators:
                         return
                     self._adopt_new_seed()
                     keeper.marks = [keeper.mark()]
-                self._parts = 0
+                if first:
+                    self._lookout.begin_epochs()
+                self._parts, first = 0, False
                 self._services.pulse.move(Phase.OUTSIDE, *keeper.cursor.position)
                 yield keeper.cursor.epoch
                 self._close("inner")
                 self._end_epoch()
+
+    def _change_the_model_again(self) -> Iterator[int]:
+        """Yields the epochs that changed the model's layers before the checkpoint, and gives them no batches."""
+        keeper = self._keeper
+        if keeper.target is None or not self._lookout.restructuring.unlike(keeper.target.structure_at_head):
+            return
+        position = keeper.cursor.position
+        for epoch in keeper.target.changing_epochs(self._entered):
+            message = f"Epoch {epoch:,} changed the model's layers, so it runs again with no batches, to do so anew."
+            self._services.journal.record("notice", message, step=position.step)
+            self.kind, self.abandoning, keeper.cursor.epoch = "epochs", True, epoch
+            try:
+                yield epoch
+            finally:
+                self._close("inner")
+                self.kind, self.abandoning, keeper.cursor.epoch = "", False, position.epoch
 
     def _end_epoch(self) -> None:
         keeper, trouble = self._keeper, self._point.watch.trouble
         if trouble is not None:
             self._point.rollbacks.perform(trouble)
         elif keeper.target is None:
+            keeper.before_step()
+            self._lookout.end_epoch(keeper.cursor)
             keeper.cursor.step += not self._parts  # an epoch that iterates by itself is one step
             keeper.cursor.next_epoch()
             keeper.moved = True
@@ -210,10 +240,10 @@ class Iterators:
         number, self._parts = self._parts, self._parts + 1
         if self.abandoning or self._point.watch.trouble is not None:
             return
-        if (target := keeper.target) is not None and number < (target.cursor.part or 0):
-            keeper.return_to(target.marks[number + 1])
+        if keeper.target is not None and number < (keeper.target.cursor.part or 0):
+            keeper.return_to(keeper.target.marks[number + 1])
             return
-        if target is None:
+        if keeper.target is None:
             keeper.cursor.part, keeper.cursor.batch, keeper.cursor.bookmark = number, 0, None
         try:
             yield from self._passes.over(source, group, more_epochs=keeper.cursor.epoch + 1 < self.goal)
@@ -225,7 +255,8 @@ class Iterators:
     def _lone_pass(self, source: Any, group: int) -> Generator[Any, None, None]:
         """Outside `run.epochs`, each call is an epoch."""
         keeper = self._keeper
-        if not self._begin("batches", 0):
+        self.finish_broken_loop()
+        if not self._begin("batches", 0, source):
             return
         with self._outermost("batches", 0):
             while True:
@@ -239,7 +270,8 @@ class Iterators:
     def _steps(self, source: Any, count: int, group: int) -> Generator[Any, None, None]:
         keeper = self._keeper
         continues, self._steps_source = source is self._steps_source and keeper.cursor.kind == "steps", source
-        if not self._begin("steps", count, continues=continues):
+        self.finish_broken_loop()
+        if not self._begin("steps", count, source, continues=continues):
             return
         with self._outermost("steps", count):
             while True:

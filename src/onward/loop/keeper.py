@@ -17,11 +17,13 @@ from onward.checkpoint.staging import Staging
 from onward.checkpoint.tracked import Tracked
 from onward.errors import Halt
 from onward.feed import inspection
-from onward.feed.base import Feed, Services
+from onward.feed.base import Services
 from onward.guard.parallel import Parallel
+from onward.guard.verification import Verification
 from onward.guard.watch import Watch
 from onward.loop import recall
 from onward.loop.cursor import Cursor
+from onward.loop.lookout import Lookout
 from onward.loop.settings import Settings
 from onward.record import catalog
 from onward.record.layout import Folder
@@ -41,6 +43,17 @@ class Target:
     marks: list[Any]
     lead_in: Any
 
+    @property
+    def structure_at_head(self) -> dict[str, str | None]:
+        """The layers that the loop had changed when the checkpoint's epoch began."""
+        holder = self.marks[0] if self.marks and self.cursor.kind == "epochs" else self.stored.state
+        return dict(holder.get("structure", {}))
+
+    def changing_epochs(self, loop: int) -> list[int]:
+        """The earlier epochs of that loop whose head or tail changed the model's layers."""
+        noted = self.stored.state["run"].get("script", {}).get("restructuring", {}).get("epochs", ())
+        return [epoch for one, epoch in noted if one == loop and (one, epoch) < (self.cursor.loop, self.cursor.epoch)]
+
     @classmethod
     def of(cls, stored: Stored) -> Target:
         run = stored.state["run"]
@@ -58,7 +71,10 @@ class Keeper:
         services: Services,
         watch: Watch,
         parallel: Parallel,
+        lookout: Lookout,
+        verification: Verification,
     ) -> None:
+        self.lookout, self.verification = lookout, verification
         self._folder, self._settings, self._services, self._watch = folder, settings, services, watch
         self._tracked, self._metrics, self._parallel = tracked, metrics, parallel
         self._ranks, self._journal = services.ranks, services.journal
@@ -78,9 +94,21 @@ class Keeper:
         self.expected_bytes = 0
         self._memory, self.staging = Memory(), Staging()
         self._entry_random = randomness.capture()
-        self._machine = recall.machine([p.device for p in tracked.parameters().values()], self._ranks.world)
+        self._script_seed = torch.initial_seed()
+        self._machine: dict[str, Any] = {}
+        self._unchecked: Stored | None = None
+        """A checkpoint that can fit only once the script has changed its model as it did before."""
+        self._finished_at: int | None = None
+        self._doubts: list[str] = []
+        self._unlike: list[str] = []
+        self._differences: list[str] = []
+        """How the script is not the one that wrote the checkpoint."""
         self._datasets: dict[int, dict[str, Any]] = {}
         self._unconfirmed: set[int] = set()
+
+    def note_machine(self, *, compiled: bool) -> None:
+        devices = [parameter.device for parameter in self._tracked.parameters().values()]
+        self._machine = recall.machine(devices, self._ranks.world, compiled=compiled)
 
     def enter(self) -> bool:
         """Returns whether this is a resume."""
@@ -92,13 +120,28 @@ class Keeper:
         if stored is None:
             self._tracked.excuse_present_flaws()
             services.seed = torch.initial_seed() if settings.seed is None else settings.seed
-            self._journal.record("started", step=0, seed=services.seed, config=settings.config, machine=self._machine)
+            self._journal.record(
+                "started",
+                step=0,
+                seed=services.seed,
+                config=settings.config,
+                machine=self._machine,
+                asked=settings.asked,
+            )
+            self.verification.start(resumed=False)
             self._metrics.rewind(0, {"latest": {}, "at_step": 0})
             return False
-        self._check_model(stored)
-        recall.pass_over(damage, stored.checkpoint, self._journal, self._ranks)
+        self.verification.start(resumed=True)
         run = stored.state["run"]
-        self.target, self._datasets, self._entry_random = Target.of(stored), dict(run["datasets"]), run["entry_random"]
+        if run.get("script", {}).get("restructuring", {}).get("in_steps"):
+            self._prune_as(stored)
+        if stored.state.get("structure"):
+            self._unchecked = stored
+        else:
+            self._check_model(stored)
+        recall.pass_over(damage, stored.checkpoint, self._journal, self._ranks)
+        self.target, self._datasets = Target.of(stored), dict(run["datasets"])
+        self._entry_random = tree.revive(run["entry_random"])  # a view would keep the checkpoint's file mapped
         self.cursor, self._unconfirmed = replace(self.target.cursor), set(self._datasets)
         services.seed, services.memory = run["seed"], tree.revive(run["memory"])
         services.quarantine.adopt(run["unwritten"]["quarantine"])
@@ -108,13 +151,42 @@ class Keeper:
         message = f"Resuming {self._folder.path} at step {self.cursor.step:,}, epoch {self.cursor.epoch:,}."
         if stored.manifest["reason"] == "end":
             message += " A loop ended there, and trains on only if its count has been raised."
+            self._finished_at = self.cursor.step
         facts: dict[str, Any] = {"path": str(stored.checkpoint.path), "config": settings.config}
         facts |= self._metrics.last_seen()
         self._journal.record("resumed", message, step=self.cursor.step, epoch=self.cursor.epoch, **facts)
         self._announce(self._tracked.restore(stored.state, entering=True))
         self._announce_differences(stored.state)
+        self._check_decisions(run.get("decisions", {}))
         randomness.restore(self._entry_random)
         return True
+
+    def _prune_as(self, stored: Stored) -> None:
+        for module in self._tracked.modules:
+            module.prune_as(stored.state["tracked"].get(module.name, {}))
+
+    def _check_decisions(self, counts: dict[str, int]) -> None:
+        for ledger in (self._services.quarantine.ledger, self._watch.course.ledger):
+            if len(ledger.records) < counts.get(ledger.path.name, 0):
+                reason = f"{ledger.path.name} has lost decisions that were made before the checkpoint"
+                self._journal.inexact(reason, self.cursor.step)
+
+    def check_changed_model(self) -> None:
+        """For when the script has had its chance to change the model as it did before the checkpoint."""
+        if (stored := self._unchecked) is None:
+            return
+        self._unchecked, unlike = None, self.lookout.restructuring.unlike(stored.state["structure"])
+        differences = max(self._ranks.gather(self._tracked.differences(stored.state)))
+        if differences and unlike and "model" not in self._settings.accept:
+            raise Halt(
+                f"The script changed {units.some(unlike, 3)} while it trained, before {stored.checkpoint} of "
+                f"{self._folder.path}, and has not made that change again: {units.some(differences, 3)}. Nothing was "
+                "changed. Make the same change to the model before entering the Run, and run again."
+            )
+        self._check_model(stored)
+        if unlike and not differences:
+            reason = f"the loop had changed the layers or hooks of {units.some(unlike, 3)}, and has not done so again"
+            self._journal.inexact(reason, stored.checkpoint.step)
 
     def _check_model(self, stored: Stored) -> None:
         if not (differences := max(self._ranks.gather(self._tracked.differences(stored.state)))):
@@ -132,33 +204,84 @@ class Keeper:
     def _announce(self, found: list[edits.Edit]) -> None:
         if found:
             changes = units.some(list(map(str, found)))
-            message = f"The script was edited, and that takes effect from step {self.cursor.step:,}: {changes}."
+            when = "if the run trains on" if self._finished_at is not None else f"from step {self.cursor.step:,}"
+            message = f"The script was edited, and that takes effect {when}: {changes}."
+            self._differences += [str(edit) for edit in found if str(edit) not in self._differences]
+            self.verification.stop_comparing()
             self._journal.once(changes, "changed", message, what="settings", step=self.cursor.step)
 
     def _announce_differences(self, state: dict[str, Any]) -> None:
         step, settings = self.cursor.step, self._settings
         if changes := edits.config_changes(state["config"] or {}, settings.config or {}):
+            self._differences += changes
             self._journal.record(
                 "changed", f"The config has changed: {units.some(changes, 20)}.", what="config", step=step
             )
         if settings.seed is not None and settings.seed != self._services.seed:
             message = f"The data seed is now {settings.seed} (it was {self._services.seed}), from the next epoch on."
             self._journal.record("changed", message, what="seed", step=step)
+            self._differences.append(f"the data seed is now {settings.seed} (it was {self._services.seed})")
+            self.verification.stop_comparing()
+        first_seed, same_ranks = (
+            state["run"].get("script_seed", self._script_seed),
+            self._ranks.world == state["run"]["machine"]["the number of ranks"],
+        )
+        # A seed that nobody chose has 64 random bits.
+        if first_seed != self._script_seed and max(first_seed, self._script_seed) < 2**32 and same_ranks:
+            self._differences.append(f"the script's seed is now {self._script_seed} (it was {first_seed})")
+            if self._finished_at is None:
+                message = f"The script's seed is now {self._script_seed}, but the run goes on from seed {first_seed}."
+                self._journal.record("warning", f"{message} For a new run, choose another folder.", step=step)
+        self._script_seed = first_seed
         before = state["run"]["machine"]
         for name in sorted(before.keys() & self._machine.keys()):
             if before[name] != self._machine[name]:
-                reason = f"{name} was {before[name]} and is now {self._machine[name]}"
-                message = f"This run will not match an unbroken one bit for bit: {reason}."
-                self._journal.record("inexact", message, step=step, reason=reason)
+                self._note_inexact(f"{name} was {before[name]} and is now {self._machine[name]}")
+
+    def _note_inexact(self, reason: str) -> None:
+        """A finished run that is only loaded stays exact, so there this waits for a step."""
+        if self._finished_at is None:
+            self._journal.inexact(reason, self.cursor.step)
+        else:
+            self._doubts.append(reason)
+
+    def before_step(self) -> None:
+        if self._finished_at is not None:
+            self._finished_at = None
+            for reason in self._doubts:
+                self._note_inexact(reason)
+
+    def check_contents(self) -> None:
+        """Compares the arrays that the script's datasets hold with those that the checkpoint was trained on."""
+        assert self.target is not None
+        unlike = self.lookout.sources.unlike(self.target.stored.state["run"].get("script", {}).get("contents", {}))
+        self._unlike = [f"{place} holds other values" for place in unlike if "data" not in self._settings.accept]
+        self._differences += self._unlike
+
+    def warn_if_nothing_was_trained(self) -> None:
+        if self._finished_at is not None and self._differences:
+            message = (
+                f"Nothing was trained: {self._folder.path} holds a run that had finished, at step "
+                f"{self._finished_at:,}, and its weights were loaded. They are not what this script would train, since "
+                f"{units.some(self._differences)}. For a new run, choose another folder."
+            )
+            self._journal.record("warning", message, step=self._finished_at)
 
     def arrive(self) -> None:
         """The script has reached the target's place."""
         assert self.target is not None
+        self.check_changed_model()
         target, self.target = self.target, None
         state, services = target.stored.state, self._services
         run, self.cursor = state["run"], replace(target.cursor, bookmark=tree.revive(target.cursor.bookmark))
         self.marks, self.lead_in = tree.revive(target.marks), tree.revive(target.lead_in)
         self._announce(self._tracked.restore(state))
+        self.lookout.restore(run.get("script", {}))
+        if self._tracked.lost:
+            self._note_inexact(f"{units.some(self._tracked.lost, 3)} could not be put back as it was")
+        unlike, self._unlike = self._unlike, []
+        if unlike:
+            self._note_inexact(f"the data has changed: {units.some(unlike, 3)}")
         self._parallel.set_flags(run["ddp"])
         self._watch.restore(run["watch"], self.cursor.step)
         self._metrics.rewind(self.cursor.step, run["metrics"])
@@ -178,14 +301,15 @@ class Keeper:
     def forget_datasets(self) -> None:
         self._datasets, self._unconfirmed = {}, set()
 
-    def check_dataset(self, feed: Feed) -> None:
+    def check_dataset(self, part: int, now: dict[str, Any]) -> None:
         """A dataset may change from one epoch to the next, but not while the run was down."""
-        now, known = feed.fingerprint(), self._datasets.get(feed.part)
-        changed = known is not None and known["facts"] != now
+        known = self._datasets.get(part)
+        # An earlier release stored fewer facts.
+        changed = known is not None and known["facts"] != {key: now.get(key) for key in known["facts"]}
         problem = ""
-        if known and changed and feed.part in self._unconfirmed and (self.target is not None or not known["varies"]):
+        if known and changed and part in self._unconfirmed and (self.target is not None or not known["varies"]):
             problem = inspection.describe_change(known["facts"], now)
-        self._unconfirmed.discard(feed.part)
+        self._unconfirmed.discard(part)
         if problem := max(self._ranks.gather(problem)):
             if "data" not in self._settings.accept:
                 raise Halt(
@@ -199,10 +323,11 @@ class Keeper:
                 "afresh."
             )
             self._journal.record("changed", message, what="data", step=self.cursor.step)
+            self.verification.stop_comparing()
             self._services.quarantine.release(list(self._services.quarantine.entries))
             if self.target is not None and self.target.cursor.bookmark:
                 self.target.cursor.bookmark = self.target.cursor.bookmark | {"last": ""}
-        self._datasets[feed.part] = {
+        self._datasets[part] = {
             "facts": now,
             "varies": bool(known and (known["varies"] or (changed and not problem))),
         }
@@ -217,7 +342,11 @@ class Keeper:
         cursor, services, settings = self.cursor, self._services, self._settings
         self.saver.clear_the_way()
         metrics = self._metrics.mark(cursor.step)
+        ledgers = services.quarantine.ledger, self._watch.course.ledger
         run = {
+            "script": self.lookout.state(cursor),
+            "script_seed": self._script_seed,
+            "decisions": {ledger.path.name: len(ledger.records) for ledger in ledgers},
             "cursor": vars(cursor),
             "marks": self.marks if cursor.part is not None else [],
             "lead_in": self.lead_in,
@@ -247,23 +376,11 @@ class Keeper:
         }
         state = {**self._tracked.capture(), "config": settings.config, "run": run}
         self.best_is_unsaved = False
-        return Snapshot.take(
-            state, facts, self._ranks.rank, self._held_by_first_rank(), live=live, staging=self.staging
-        )
+        return Snapshot.take(state, facts, self._ranks, live=live, staging=self.staging)
 
     def at_milestone(self) -> bool:
         every = self._settings.keep_every
         return every is not None and self.cursor.step > 0 and self.cursor.step % every == 0
-
-    def _held_by_first_rank(self) -> set[Any]:
-        """Compared, not assumed: under ZeRO or pipeline parallelism the ranks' tensors differ."""
-        if self._ranks.world == 1:
-            return set()
-        own = self._tracked.replicas()
-        firsts = self._ranks.from_first({name: signature for name, (_, signature) in own.items()})
-        if self._ranks.first or firsts.keys() != own.keys():
-            return set()
-        return {identity for name, (identity, signature) in own.items() if firsts[name] == signature}
 
     def save(self, reason: str, *, resumable: bool = True) -> None:
         """If the weights are not sound, nothing is saved and the watch has trouble."""

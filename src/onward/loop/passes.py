@@ -5,19 +5,22 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
+from onward import digests
 from onward.checkpoint.tracked import Tracked
 from onward.errors import Halt
 from onward.feed.base import Delivery, Feed, Interrupted
 from onward.feed.sources import open_feed
+from onward.feed.stream import StreamFeed
 from onward.guard.bounds import FIRST_STEPS, BoundsCheck
 from onward.guard.step import Guard
 from onward.loop.cursor import Position
 from onward.loop.safe_point import SafePoint
 from onward.record.ledger import Entry
 from onward.record.pulse import Phase
+from onward.record.quarantine import describe
 
 _BODY = -1
 """In place of a call of `run.step`, when the process died in a body that steps by hand."""
@@ -40,10 +43,14 @@ class Onlooker:
 
 
 class Passes:
-    def __init__(self, point: SafePoint, guard: Guard, tracked: Tracked, *, check_bounds: bool) -> None:
+    def __init__(
+        self, point: SafePoint, guard: Guard, tracked: Tracked, *, check_bounds: bool, replicated: bool
+    ) -> None:
         self._point, self._guard, self._tracked, self._check_bounds = point, guard, tracked, check_bounds
         self._keeper, self._watch, self._services = point.keeper, point.watch, point.services
+        self._lookout, self._verification = point.keeper.lookout, point.keeper.verification
         self._half_read: Any = None
+        self._compare_samples = replicated
         self.onlooker = Onlooker()
         self.length: int | None = None
         self.in_body = False
@@ -61,29 +68,45 @@ class Passes:
         place = keeper.cursor if keeper.target is None else keeper.target.cursor
         if keeper.target is not None:
             services.seed = keeper.target.stored.state["run"]["seed"]
-        feed = open_feed(source, services, epoch=place.epoch, part=place.part or 0, step=place.step, group=group)
+        sources, exhausted = self._lookout.sources, False
+        sources.use(source)
+        if keeper.target is not None and place.bookmark is not None:  # the dataset is checked as the pass found it
+            sources.restore(keeper.target.stored.state["run"].get("script", {}).get("opening"))
+        with sources.as_opened() if keeper.target and place.bookmark is not None else nullcontext():
+            feed = open_feed(source, services, epoch=place.epoch, part=place.part or 0, step=place.step, group=group)
+            facts = feed.fingerprint()
         try:
             feed.in_place = self._is_half_read(source)
-            keeper.check_dataset(feed)
+            keeper.check_dataset(feed.part, facts)
             if keeper.target is not None:
                 keeper.arrive()
             cursor = keeper.cursor
             feed.step, self.length = cursor.step, feed.length and -(-feed.length // group)
-            if cursor.bookmark is not None:
+            if cursor.bookmark is None:
+                feed.set_epoch()
+                sources.open()
+            else:
                 feed.seek(cursor.bookmark)
+            self._lookout.begin_pass(cursor, streaming=isinstance(feed, StreamFeed))
+            self._verification.watch_parameters()
             while cursor.step < until or self._watch.trouble is not None:
                 self.onlooker.before_safe_point()
                 if not self._point.reach():
                     return False
                 if more_epochs and feed.length and self.onlooker.cuts_short(cursor.batch):
                     return True
+                keeper.before_step()
+                if cursor.bookmark is None:
+                    self._try_set_aside_again(feed)
                 try:
                     deliveries = self._take(feed, group)
                 except Interrupted:
                     continue
                 if deliveries is None:
-                    self._half_read = None
+                    self._half_read, exhausted = None, True
                     return True
+                if self._compare_samples and deliveries:
+                    self._warn_of_equal_samples(deliveries[0])
                 try:
                     if deliveries and not self._watch.course.steps_over(cursor.step):
                         yield from self._body(deliveries, group)
@@ -95,10 +118,44 @@ class Passes:
                     keeper.moved = True
                 if self.logged_loss is not None or services.ranks.world > 1:
                     self._review_logged_loss(cursor.step - 1)
+                self._lookout.after_step(cursor.step)
             return False
         finally:
             feed.close()
+            with suppress(RuntimeError):  # the device may be ruined
+                self._lookout.end_pass(keeper.cursor.step, exhausted=exhausted)
+                sources.close(exhausted=exhausted)
             services.pulse.move(Phase.OUTSIDE, *keeper.cursor.position)
+
+    def _try_set_aside_again(self, feed: Feed) -> None:
+        """A file that did not load may only have been out of reach. The outcome is recorded, so a replay repeats it."""
+        services, course, step = self._services, self._watch.course, self._keeper.cursor.step
+        ranks, quarantine = services.ranks, services.quarantine
+        entries = [entry for entry in quarantine.entries if entry.may_mend and entry.step < step]
+        if not entries or step <= course.retried_at:
+            return
+        own = [one for one in entries if one.source == feed.source_id and one.rank % ranks.world == ranks.rank]
+        feed.step = step
+        mended = [entry for found in ranks.gather(feed.loading_again(own)) for entry in found]
+        quarantine.release(mended, until=step)
+        course.note_retry(step)
+        for entry in mended:
+            message = f"Step {step:,}: {describe(entry)} loads again, so it is no longer set aside."
+            services.journal.record("readmitted", message, step=step, index=entry.index, name=entry.name)
+
+    def _warn_of_equal_samples(self, delivery: Delivery) -> None:
+        self._compare_samples = False
+        by_rank = self._services.ranks.gather(
+            (digests.of(delivery.batch), delivery.feed.identify(delivery), self._lookout.sources.contents())
+        )
+        for rank, (content, keys, data) in enumerate(by_rank[1:], 1):
+            if content == by_rank[0][0] or (keys and (keys, data) == by_rank[0][1:]):
+                message = (
+                    f"Ranks 0 and {rank} have the same samples in step {self._keeper.cursor.step:,}, so one of them "
+                    "adds nothing. Give the DataLoader a DistributedSampler, or give each rank its own part of the data."
+                )
+                self._services.journal.record("warning", message, step=self._keeper.cursor.step)
+                return
 
     def _is_half_read(self, source: Any) -> bool:
         again = source is self._half_read
@@ -166,7 +223,11 @@ class Passes:
         services, step = self._services, self._keeper.cursor.step
         self._guard.begin(step, deliveries, grouped=group > 1)
         batches = [delivery.batch for delivery in deliveries]
+        self._lookout.before_body(step)
+        self._verification.before_body(step, batches)
         self.onlooker.before_body(batches)
+        if services.ranks.world > 1:
+            services.ranks.place = f"in the loop's body in step {step:,}, or just past it"
         services.pulse.beat(Phase.STEPPING if self._guard.latest is None else Phase.BODY)
         careful = step == services.careful_step
         self.in_body = True
@@ -177,6 +238,7 @@ class Passes:
                 else nullcontext()
             ):
                 yield batches if group > 1 else batches[0]
+            self._verification.after_body(self.logged_loss, by_hand=not self._guard.was_called)
             self.onlooker.after_body()
         finally:
             self.in_body = False

@@ -26,12 +26,17 @@ def first_whole(candidates: Sequence[Checkpoint], ranks: Ranks) -> tuple[Stored 
     """A checkpoint counts only if every rank's part of it is whole."""
     damage: Damage = []
     for checkpoint in candidates:
-        stored, problem = None, ""
+        stored, problem, refusal = None, "", ""
         try:
             stored = loading.read(checkpoint.path, rank=ranks.rank, world=ranks.world)
         except Damaged as error:
             problem = str(error)
-        if problem := max(ranks.gather(problem)):
+        except Halt as error:
+            refusal = str(error)
+        problem, refusal = map(max, zip(*ranks.gather((problem, refusal)), strict=True))
+        if refusal:
+            raise Halt(refusal)
+        if problem:
             damage.append((checkpoint, problem))
         elif stored is not None and stored.manifest["resumable"]:
             return Stored(checkpoint, stored.manifest, stored.state), damage
@@ -77,13 +82,16 @@ def pass_over(damage: Damage, instead: Checkpoint, journal: Journal, ranks: Rank
             catalog.set_aside(checkpoint.path)
 
 
-def machine(devices: Sequence[torch.device], world: int) -> dict[str, Any]:
+def machine(devices: Sequence[torch.device], world: int, *, compiled: bool) -> dict[str, Any]:
     """What the last bits of a result depend on."""
     kinds = {torch.cuda.get_device_name(device) if device.type == "cuda" else device.type for device in set(devices)}
     facts = {
         "the torch version": str(torch.__version__),
         "the device": ", ".join(sorted(kinds)),
         "the number of ranks": world,
+        "torch.compile": "on" if compiled else "off",
+        "the precision of float32 products": torch.backends.cuda.matmul.fp32_precision if "cpu" not in kinds else None,
+        "use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
     }
     if kinds <= {"cpu"}:
         facts["the thread count"] = torch.get_num_threads()

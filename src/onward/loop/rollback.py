@@ -52,7 +52,9 @@ class Rollbacks:
         """Leaves the checkpoint as the keeper's target."""
         keeper, history, policy = self.keeper, self.watch.course.rollbacks, self.services.policy
         keeper.saver.wait()
+        keeper.verification.stop_comparing()
         if trouble.onset is not None and self._set_inputs_aside(trouble):
+            self._check_layers()
             return
         if trouble.step == 0 and (not keeper.moved or self.guard.was_called) and not self.watch.trends[0].seen:
             raise Halt(
@@ -71,6 +73,17 @@ class Rollbacks:
             plan = replace(plan, first_skipped=max(plan.first_skipped, back_to))
         self.watch.course.roll_back(plan)
         self._report(trouble, plan, back_to)
+        self._check_layers()
+
+    def _check_layers(self) -> None:
+        """A change to the model's layers cannot be taken back, but a new process starts without it."""
+        target = self.keeper.target
+        assert target is not None
+        if self.services.ranks.any(self.tracked.has_other_layers(target.structure_at_head)):
+            raise Halt(
+                f"The run has rolled back to {target.stored.checkpoint}, and the script has changed the model's layers "
+                "since, which cannot be undone in this process. Run the same command again to go on from there."
+            )
 
     def _go_back(self, onset: int | None, trouble: Trouble) -> Stored:
         """Deletes before anything is recorded: a kill in between only leads to the same decision again."""

@@ -41,7 +41,10 @@ class Saboteur(Onlooker):
     ) -> None:
         self._plan, self._folder, self._point, self._store, self._guard = plan, folder, point, store, guard
         self._keeper, self._ranks = point.keeper, point.services.ranks
-        self._witness, self._trace = Witness(tracked), AppendLog(trace_of(folder.path, self._ranks.rank))
+        self._witness, self._trace = (
+            Witness(tracked, point.keeper.lookout.variables),
+            AppendLog(trace_of(folder.path, self._ranks.rank)),
+        )
         self._seen: dict[str, Any] = {}
         self._at: dict[int, list[tuple[int, Blow]]] = defaultdict(list)
         for number, blow in enumerate(plan.blows):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from onward.errors import Stopped
+from onward.errors import Halt, Stopped
 from onward.feed.base import Services
 from onward.guard.watch import Watch
 from onward.loop.keeper import Keeper
@@ -14,6 +14,7 @@ from onward.loop.progress import Glance, Progress
 from onward.loop.rollback import Rollbacks
 from onward.loop.settings import Settings
 from onward.loop.signals import Signals
+from onward.record.ownership import Ownership
 
 _REASONS = ("", "cadence", "milestone", "crash", "requested", "best", "changed", "start", "end")
 
@@ -28,6 +29,7 @@ class SafePoint:
     settings: Settings
     services: Services
     glance: Callable[[], Glance]
+    ownership: Ownership | None
 
     def _own_reason(self, now: float, by_cadence: bool) -> str:
         keeper = self.keeper
@@ -42,6 +44,19 @@ class SafePoint:
         timely = by_cadence and self.services.ranks.first
         return "cadence" if timely and self.settings.cadence.due(step, now, saver.last, writing=saver.writing) else ""
 
+    def _mend_folder(self, now: float, *, at_once: bool) -> tuple[bool, str]:
+        """Returns whether a checkpoint is needed, and why the run must halt, if it must."""
+        ledgers = self.services.quarantine.ledger, self.watch.course.ledger
+        try:
+            if self.ownership is None or not self.ownership.mend(
+                self.keeper.cursor.step, now, ledgers, at_once=at_once
+            ):
+                return False, ""
+        except Halt as error:
+            return False, str(error)
+        self.keeper.verification.reopen()
+        return True, ""
+
     def reach(self, *, by_cadence: bool = True, ending: bool = False) -> bool:
         """Returns False if the run has rolled back."""
         keeper, watch, now = self.keeper, self.watch, time.monotonic()
@@ -49,9 +64,22 @@ class SafePoint:
             self.progress.show(now, self.glance())
         if watch.trouble is None:
             own = "end" if ending and keeper.moved else self._own_reason(now, by_cadence)
-            stop, reason, moved = self.services.ranks.highest(
-                [self.signals.received, _REASONS.index(own), keeper.moved]
-            )
+            mended, halt = self._mend_folder(now, at_once=bool(own or ending or self.signals.received))
+            own = own or ("end" if ending else "changed") * mended
+            ranks, cursor = self.services.ranks, keeper.cursor
+            if ranks.world > 1:
+                where = (
+                    "at the loop's end, after"
+                    if ending
+                    else "between epochs, before"
+                    if cursor.part is None
+                    else "before"
+                )
+                ranks.place = f"{where} step {cursor.step:,} (epoch {cursor.epoch:,})"
+            votes = [self.signals.received, _REASONS.index(own), keeper.moved, bool(halt)]
+            stop, reason, moved, halting = ranks.highest(votes)
+            if halting:
+                raise Halt(ranks.from_first(halt))
             saving = bool(reason or (stop and (moved or keeper.saver.safe_step is None)))
             if saving:
                 keeper.save(_REASONS[reason] or "signal")

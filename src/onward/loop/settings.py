@@ -38,6 +38,8 @@ class Best:
 
 @dataclass(frozen=True)
 class Settings:
+    asked: Path
+    """The folder that the script named, which may not be the one in use."""
     cadence: Cadence
     keep: int
     keep_every: int | None

@@ -2,64 +2,34 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
-import xxhash
 
-from onward import randomness
-from onward.checkpoint import shards, tree
-from onward.checkpoint.tracked import Tracked
+from onward import digests, nested, randomness
+from onward.checkpoint import tree
+from onward.checkpoint.tracked import Tracked, address
 from onward.loop import untracked
-
-_PLAIN = (bool, int, float, complex, str, bytes, type(None))
 
 
 def _leaves(value: Any, route: tree.Route = ()) -> Iterator[tuple[tree.Route, Any]]:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = getattr(value, "__dict__", {})
     if len(route) < tree.DEEPEST and isinstance(value, Mapping):
         for key in sorted(value, key=str):
             yield from _leaves(value[key], (*route, key))
-    elif (
-        len(route) < tree.DEEPEST and isinstance(value, list | tuple) and not all(type(one) in _PLAIN for one in value)
-    ):
-        for number, item in enumerate(value):
-            yield from _leaves(item, (*route, number))
     else:
         yield route, value
 
 
-def _bytes_of(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor) and not torch.nn.parameter.is_lazy(leaf) and not leaf.is_nested:
-        values = shards.local(leaf).detach().to_dense().cpu().resolve_conj().reshape(-1)
-        return values.contiguous().view(torch.uint8).numpy().data if values.numel() else b""
-    if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
-        return leaf.tobytes()
-    if isinstance(leaf, set | frozenset):
-        leaf = sorted(map(str, leaf))
-    return (
-        ascii(list(leaf) if isinstance(leaf, tuple) else leaf).encode()
-        if isinstance(leaf, (*_PLAIN, list, tuple))
-        else b""
-    )
-
-
 def checksum(value: Any) -> str:
-    digest = xxhash.xxh3_64()
-    for _, leaf in _leaves(value):
-        digest.update(_bytes_of(leaf))
-    return digest.hexdigest()[:12]
+    return digests.of([leaf for _, leaf in _leaves(value)])[:12]
 
 
 class Witness:
-    def __init__(self, tracked: Tracked) -> None:
-        self._tracked = tracked
+    def __init__(self, tracked: Tracked, variables: untracked.Variables) -> None:
+        self._tracked, self._variables = tracked, variables
         self._others: dict[str, Any] | None = None
 
     def before(self, batches: list[Any]) -> dict[str, Any]:
@@ -67,6 +37,7 @@ class Witness:
             self._others = untracked.everything(self._tracked)
         return {
             "batch": checksum(batches),
+            "variables": self._variables.carried(),
             "random": {name: checksum(state) for name, state in randomness.capture().items()},
             "rates": [],
         }
@@ -85,14 +56,10 @@ class Witness:
         if isinstance(other, randomness.GENERATOR_TYPES):
             return checksum(randomness.state_of(other))
         try:
-            state = other if isinstance(other, dict | list) else other.state_dict()
+            state = other.state_dict()
         except Exception:  # some have a state only while they run
             return ""
         held = [tensor for adapter in self._tracked.adapters.values() for _, tensor, _ in adapter.weights()]
-        shared = {
-            shards.local(one).data_ptr() for one in held if not one.is_sparse and not torch.nn.parameter.is_lazy(one)
-        }
-        leaves = [leaf for _, leaf in _leaves(state)]
-        return checksum(
-            [one for one in leaves if type(one) is not torch.Tensor or one.is_sparse or one.data_ptr() not in shared]
-        )
+        shared = set(map(address, held))
+        leaves = [leaf for _, leaf in nested.leaves(state)]
+        return checksum([one for one in leaves if not isinstance(one, torch.Tensor) or address(one) not in shared])

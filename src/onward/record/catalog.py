@@ -6,10 +6,12 @@ import json
 import os
 import re
 import shutil
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
@@ -17,15 +19,39 @@ from onward import units
 from onward.errors import Halt
 from onward.record.layout import Folder, sync_folder
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 PARTIAL, TRASH, DAMAGED = ".partial-", ".trash-", "damaged-"
 _LARGEST_MANIFEST = 1 << 26
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+_READ_DELAYS = (0.1, 0.4, 1.0, 2.0)
+
+T = TypeVar("T")
 
 
 class Damaged(Exception):
     """A checkpoint is not as it was written. The message says how."""
+
+
+class Unreadable(Halt):
+    """The storage would not give a checkpoint's bytes, which says nothing about the bytes themselves."""
+
+
+def reading(path: Path, read: Callable[[], T]) -> T:
+    """Returns what `read` makes of a checkpoint's file, trying again while the storage reports an error."""
+    delays = list(_READ_DELAYS)
+    while True:
+        try:
+            return read()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise Damaged(f"{path.name} is missing") from None
+        except OSError as error:
+            if not delays or isinstance(error, PermissionError):
+                raise Unreadable(
+                    f"{path} cannot be read ({error.strerror or error}). Nothing was changed. Try again once the "
+                    f"storage works. If this lasts, move {path.parent} away to use the checkpoint before it."
+                ) from None
+        time.sleep(delays.pop(0))
 
 
 @dataclass(frozen=True, order=True)
@@ -64,18 +90,21 @@ def seal(facts: dict[str, Any]) -> bytes:
     return json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1).encode() + b"\n"
 
 
+def _head_of(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(_LARGEST_MANIFEST)
+
+
 def read_manifest(path: Path) -> dict[str, Any]:
+    text = reading(path / MANIFEST, lambda: _head_of(path / MANIFEST))
     try:
-        with open(path / MANIFEST, "rb") as file:
-            manifest = json.loads(file.read(_LARGEST_MANIFEST))
-    except OSError as error:
-        raise _unreadable(MANIFEST, error) from None
+        manifest = json.loads(text)
     except (ValueError, RecursionError):
         raise Damaged(f"{MANIFEST} is not valid JSON") from None
     if not isinstance(manifest, dict) or manifest.get("checksum") != _checksum(manifest):
         raise Damaged(f"{MANIFEST} does not match its checksum")
-    if manifest.get("format") != FORMAT:
-        raise Halt(f"{path} has format {manifest.get('format')}, and this Onward reads {FORMAT}. Upgrade Onward.")
+    if manifest.get("format") not in range(1, FORMAT + 1):
+        raise Halt(f"{path} has format {manifest.get('format')}, and this Onward reads 1 to {FORMAT}. Upgrade Onward.")
     files = manifest.get("files")
     if not isinstance(files, dict) or any(Path(name).name != name for name in files):
         raise Damaged(f"{MANIFEST} has no usable list of files")
@@ -91,27 +120,22 @@ def readable(folder: Folder) -> list[tuple[Checkpoint, dict[str, Any]]]:
     return found
 
 
-def _unreadable(name: str, error: OSError) -> Damaged:
-    return Damaged(
-        f"{name} is missing" if isinstance(error, FileNotFoundError) else f"{name} cannot be read ({error.strerror})"
-    )
+def _checksum_of(path: Path, expected_bytes: int) -> str:
+    digest = xxhash.xxh3_128()
+    with open(path, "rb", buffering=0) as file:
+        if (length := os.fstat(file.fileno()).st_size) != expected_bytes:
+            raise Damaged(f"{path.name} has {units.count(length, 'byte')} instead of {expected_bytes:,}")
+        block = memoryview(bytearray(min(length + 1, 1 << 20)))
+        while got := file.readinto(block):
+            digest.update(block[:got])
+    return digest.hexdigest()
 
 
 def verify_file(path: Path, manifest: dict[str, Any], name: str) -> None:
     expected = manifest["files"].get(name)
     if expected is None:
         raise Damaged(f"{MANIFEST} does not list {name}")
-    digest = xxhash.xxh3_128()
-    try:
-        with open(path / name, "rb", buffering=0) as file:
-            if (length := os.fstat(file.fileno()).st_size) != expected["bytes"]:
-                raise Damaged(f"{name} has {units.count(length, 'byte')} instead of {expected['bytes']:,}")
-            block = memoryview(bytearray(min(length + 1, 1 << 20)))
-            while got := file.readinto(block):
-                digest.update(block[:got])
-    except OSError as error:
-        raise _unreadable(name, error) from None
-    if digest.hexdigest() != expected["xxh3_128"]:
+    if reading(path / name, lambda: _checksum_of(path / name, expected["bytes"])) != expected["xxh3_128"]:
         raise Damaged(f"{name} does not match its checksum")
 
 

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from onward import units
@@ -48,7 +49,8 @@ class Journal:
             return
         if own and self._world > 1:
             facts["rank"] = self._rank
-            message = message and f"Rank {self._rank}: {message}"
+            if message and not message.startswith(f"Rank {self._rank} "):
+                message = f"Rank {self._rank}: {message}"
         if message:
             facts["message"] = message
             if aloud:
@@ -66,8 +68,24 @@ class Journal:
             self._said.add(topic)
             self.record(event, message, **facts)
 
-    def sync(self) -> None:
-        self._log.sync()
+    def inexact(self, reason: str, step: int, **facts: Any) -> None:
+        """Says that the run will not have an unbroken one's bits. `reason` is a sentence with no capital or stop."""
+        message = f"This run will not match an unbroken one bit for bit: {reason}."
+        self.once(reason, "inexact", message, step=step, reason=reason, **facts)
+
+    def straggler(self, topic: str, text: str) -> None:
+        self.once(f"waiting for {topic}", "notice", f"{text}. The wait goes on.", own=True)
+
+    def reopen(self) -> None:
+        self._log.close()
+
+    def mute(self) -> None:
+        """For a folder that another run has taken."""
+        self._log.close()
+        self._log = AppendLog(Path(os.devnull))
+
+    def sync(self) -> OSError | None:
+        return self._log.sync()
 
     def close(self) -> None:
         self._log.close()

@@ -62,6 +62,9 @@ class Folder:
     def course(self) -> Path:
         return self.path / "course.jsonl"
 
+    def fingerprints(self, rank: int) -> Path:
+        return self.path / f"fingerprints-{rank}.bin"
+
     @property
     def reproductions(self) -> Path:
         return self.path / "reproductions"
@@ -76,7 +79,7 @@ class Folder:
 
     def shelves(self) -> list[Path]:
         """Every folder that holds checkpoints: the run's own, and the spares that it links to."""
-        return [self.checkpoints, *sorted(self.path.glob("spare-*"))]
+        return [self.checkpoints, *map(linked_folder, sorted(self.path.glob("spare-*")))]
 
     @property
     def mark(self) -> str:
@@ -85,10 +88,36 @@ class Folder:
 
     def own_shelves(self) -> list[Path]:
         """Those in which this run may delete."""
-        return [self.checkpoints, *sorted(self.path.glob(f"spare-{self.mark}*"))]
+        return [self.checkpoints, *map(linked_folder, sorted(self.path.glob(f"spare-{self.mark}*")))]
 
     def in_use(self) -> bool:
         return is_held(self.trainer_lock) or is_held(self.supervisor_lock)
+
+
+def linked_folder(link: Path) -> Path:
+    """Where a filesystem has no symbolic links, a link is a file that holds the folder's path."""
+    return Path(os.fsdecode(link.read_bytes()) or link) if os.path.isfile(link) else link
+
+
+def make_link(link: Path, folder: Path) -> None:
+    try:
+        link.symlink_to(folder, target_is_directory=True)
+    except (OSError, NotImplementedError):
+        draft = link.with_name(f".{link.name}")
+        with open(draft, "wb") as file:
+            file.write(os.fsencode(folder))
+            file.flush()
+            sync_file(file.fileno())
+        os.rename(draft, link)
+    sync_folder(link.parent)
+
+
+def is_replaced(path: Path, descriptor: int) -> bool:
+    """Whether `path` no longer names the file that is open. An error of the storage is no evidence of that."""
+    try:
+        return not os.path.samestat(os.stat(path), os.fstat(descriptor))
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
 
 
 def is_held(lock: Path) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -14,7 +15,7 @@ class Ledger:
     """An append-only list, synced at each entry. What a full disk holds up travels in the next checkpoint."""
 
     def __init__(self, path: Path, *, writes: bool = True) -> None:
-        self._log = AppendLog(path, durable=True)
+        self.path, self._log = path, AppendLog(path, durable=True)
         self._writes = writes
         self.records = list(lines.read(path))
 
@@ -26,6 +27,14 @@ class Ledger:
     def unwritten(self) -> list[Record]:
         self._log.flush()
         return self._log.unwritten()
+
+    def rewrite_if_deleted(self) -> bool:
+        """Returns whether the file had to be written anew."""
+        if not self._writes or not self.records or self._log.unwritten() or os.path.lexists(self.path):
+            return False
+        self._log.close()
+        self._log.append(*self.records)
+        return True
 
     def adopt(self, records: Iterable[Record]) -> None:
         self.add(*(record for record in records if record not in self.records))
@@ -58,11 +67,21 @@ class Entry:
     def record(self) -> Record:
         return asdict(self)
 
+    @property
+    def is_batch(self) -> bool:
+        """Whether it is a batch or a part of one, and not a single sample."""
+        return self.name.startswith(("batch ", "the batch ", "part "))
 
-def standing_entries(records: Iterable[Record]) -> list[Entry]:
-    """The entries that no later line has released."""
+    @property
+    def may_mend(self) -> bool:
+        """Whether it raised an error in loading, which is cheap to try again and may have been the storage's doing."""
+        return self.stage == "load" and self.key is not None and self.reason.startswith("cannot be ")
+
+
+def entries_in(records: Iterable[Record]) -> list[tuple[Entry, int | None]]:
+    """Each entry that ever held, with the step from which its sample trains again, if it does."""
     names = {field.name for field in fields(Entry)}
-    entries: dict[tuple[str, ...], Entry] = {}
+    entries: dict[tuple[str, ...], tuple[Entry, int | None]] = {}
     for record in records:
         facts = record.get("released", record)
         if not isinstance(facts, dict) or not isinstance(facts.get("step"), int):
@@ -70,12 +89,18 @@ def standing_entries(records: Iterable[Record]) -> list[Entry]:
         known: Record = {"index": None, "name": "", "reason": ""} | {k: v for k, v in facts.items() if k in names}
         entry = Entry(**known)
         identity = tuple(map(str, (entry.source, entry.key, entry.name, entry.step, entry.slot, entry.rank)))
-        if "released" in record:
+        if "released" in record and not isinstance(record.get("until"), int):
             entries.pop(identity, None)
         else:
-            entries[identity] = entry
+            entries[identity] = entry, record.get("until")
     return list(entries.values())
 
 
-def release(entry: Entry) -> Record:
-    return {"released": entry.record()}
+def standing_entries(records: Iterable[Record]) -> list[Entry]:
+    """The entries that no later line has released."""
+    return [entry for entry, until in entries_in(records) if until is None]
+
+
+def release(entry: Entry, until: int | None = None) -> Record:
+    """With `until`, the entry still holds before that step. Without, it never held."""
+    return {"released": entry.record()} | ({} if until is None else {"until": until})

@@ -6,13 +6,14 @@ import json
 import math
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from onward.record.layout import sync_file, sync_folder
+from onward.record.layout import is_replaced, sync_file, sync_folder
 
 Record = dict[str, Any]
 
@@ -27,7 +28,11 @@ def number(value: float) -> float | str:
 
 
 class AppendLog:
-    """Appending never raises. What the disk refuses waits in memory, and goes out with the next record."""
+    """Appending never raises. What the disk refuses waits in memory, and goes out with the next record.
+
+    A `durable` log counts a record as written only once it is synced, since NFS reports a full disk no sooner. After
+    a failed sync it writes those records again, so its readers must put up with a repeated run of lines.
+    """
 
     def __init__(self, path: Path, *, durable: bool = False) -> None:
         self._path = path
@@ -35,6 +40,7 @@ class AppendLog:
         self._descriptor: int | None = None
         self._backlog: deque[Record] = deque()
         self._written_of_first = 0
+        self._checked_at = 0.0
         self._lock = threading.RLock()
 
     def append(self, *records: Record) -> None:
@@ -57,10 +63,16 @@ class AppendLog:
                 self._close_descriptor()  # a network filesystem's handle may have gone stale
             return not self._backlog
 
-    def sync(self) -> None:
-        with self._lock, suppress(OSError):
-            if self.flush() and self._descriptor is not None:
-                sync_file(self._descriptor)
+    def sync(self) -> OSError | None:
+        """Returns the error if what was written may not have reached the disk."""
+        with self._lock:
+            try:
+                if self.flush() and self._descriptor is not None:
+                    sync_file(self._descriptor)
+            except OSError as error:
+                self._close_descriptor()
+                return error
+            return None
 
     def close(self) -> None:
         with self._lock:
@@ -68,15 +80,24 @@ class AppendLog:
             self._close_descriptor()
 
     def _drain(self) -> None:
+        if self._descriptor is not None and (now := time.monotonic()) - self._checked_at > 1:
+            self._checked_at = now
+            if is_replaced(self._path, self._descriptor):
+                self._close_descriptor()
+                self._written_of_first = 0
+        if self._durable:
+            self._written_of_first = 0
         descriptor = self._descriptor = self._descriptor or self._open()
-        while self._backlog:
-            line = json.dumps(self._backlog[0], default=str, skipkeys=True).encode() + b"\n"
+        for record in list(self._backlog):
+            line = json.dumps(record, default=str, skipkeys=True).encode() + b"\n"
             while self._written_of_first < len(line):
                 self._written_of_first += os.write(descriptor, line[self._written_of_first :])
-            self._backlog.popleft()
             self._written_of_first = 0
+            if not self._durable:
+                self._backlog.popleft()
         if self._durable:
             sync_file(descriptor)
+            self._backlog.clear()
 
     def _open(self) -> int:
         descriptor = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)

@@ -76,8 +76,8 @@ class Metrics:
                 return {"reached": record["step"], "last_seen": record.get("time")}
         return {}
 
-    def sync(self) -> None:
-        self._log.sync()
+    def sync(self) -> OSError | None:
+        return self._log.sync()
 
     def close(self) -> None:
         self._log.close()

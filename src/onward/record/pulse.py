@@ -39,6 +39,14 @@ def import_facts(torch_file: str) -> int:
     return zlib.crc32(ascii([torch_file, settings]).encode())
 
 
+def read_orders() -> dict[str, Any]:
+    """What the supervisor, if there is one, asks of this attempt."""
+    if channel := os.environ.get(CHANNEL):
+        with suppress(OSError, ValueError):
+            return dict(json.loads(Path(channel, "orders.json").read_bytes()))
+    return {}
+
+
 class Phase(enum.IntEnum):
     OUTSIDE = 0
     """The user's code before, between or after the loops, or at an epoch's head or tail."""
@@ -87,8 +95,7 @@ class Pulse:
         # A killed loader worker leaves its socket behind. Here the supervisor clears it away.
         multiprocessing.current_process()._config["tempdir"] = channel  # type: ignore[attr-defined]
         self._events = AppendLog(Path(channel, "events.jsonl"))
-        with suppress(OSError, ValueError):
-            self.orders = json.loads(Path(channel, "orders.json").read_bytes())
+        self.orders = read_orders()
         with suppress(OSError):
             with open(Path(channel, f"pulse-{rank}"), "w+b") as file:
                 file.write(bytes(_SIZE))  # real blocks: writing to a mapped hole on a full disk is a SIGBUS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,7 +11,7 @@ from onward import units
 from onward.errors import Halt
 from onward.policy import Policy
 from onward.record.layout import Folder
-from onward.record.ledger import Entry, Ledger, release, standing_entries
+from onward.record.ledger import Entry, Ledger, entries_in, release
 from onward.record.lines import Record
 
 
@@ -27,27 +28,32 @@ class Quarantine:
         self.news: list[Entry] = []
         """Found by this rank, and not yet told to the others."""
         self.entries: list[Entry] = []
-        self._excluded_from: dict[str, dict[str, int]] = {}
+        self._excluded_from: dict[str, dict[str, list[tuple[int, float]]]] = {}
         self._by_step: dict[int, list[Entry]] = {}
         self._reindex()
 
     def _reindex(self) -> None:
         self.entries, self._excluded_from, self._by_step = [], {}, {}
-        for entry in [*standing_entries(self.ledger.records), *self.news]:
+        for entry, until in entries_in(self.ledger.records):
+            self._index(entry, until)
+        for entry in self.news:
             self._index(entry)
 
-    def _index(self, entry: Entry) -> None:
-        self.entries.append(entry)
+    def _index(self, entry: Entry, until: int | None = None) -> None:
+        if until is None:
+            self.entries.append(entry)
         self._by_step.setdefault(entry.step, []).append(entry)
         if entry.key is not None:
             # The loop's body saw a sample that failed in the step, so in a replay it must see it again.
-            first = entry.step + (entry.stage == "step")
-            keys = self._excluded_from.setdefault(entry.source, {})
-            keys[entry.key] = min(first, keys.get(entry.key, first))
+            span = entry.step + (entry.stage == "step"), math.inf if until is None else until
+            self._excluded_from.setdefault(entry.source, {}).setdefault(entry.key, []).append(span)
 
-    def excluded(self, source: str) -> dict[str, int]:
-        """For each key, the step from which it is no longer loaded."""
-        return self._excluded_from.get(source, {})
+    def excludes_any(self, source: str) -> bool:
+        return source in self._excluded_from
+
+    def excludes(self, source: str, key: str | None, step: int) -> bool:
+        """Whether the sample is left out of what is loaded for that step."""
+        return any(first <= step < until for first, until in self._excluded_from[source].get(key or "", ()))
 
     def found_in_step(self, step: int, call: int, rank: int) -> list[Entry]:
         found = self._by_step.get(step, ())
@@ -69,9 +75,10 @@ class Quarantine:
         source = entries[0].source
         held = {entry.key or entry.name: entry for entry in [*self.entries, *entries] if entry.source == source}
         budget = self._policy.quarantine_budget(dataset_size)
+        noun = "batches" if all(entry.is_batch for entry in held.values()) else "samples"
         if len(held) > budget:
             raise Halt(
-                f"Halted at step {entries[0].step:,}: {len(held):,} samples are bad, and only {budget:,} may be set "
+                f"Halted at step {entries[0].step:,}: {len(held):,} {noun} are bad, and only {budget:,} may be set "
                 f"aside. That is a fault in the data, not bad luck.\n{summarise(held.values())}\nMend the data and "
                 f"run `onward quarantine {self._folder.path} --clear`, or raise Policy(quarantine_share=...); then "
                 "run again."
@@ -79,7 +86,7 @@ class Quarantine:
         self.news += entries
         for entry in entries:
             self._index(entry)
-        return f"That is {len(held):,} of the {budget:,} that may be set aside."
+        return f"That is {len(held):,} of the {budget:,} {'batches ' * (noun == 'batches')}that may be set aside."
 
     def commit(self, news_by_rank: Iterable[Sequence[Entry]]) -> None:
         """Makes every rank's finds durable. Called on all ranks at once."""
@@ -90,8 +97,8 @@ class Quarantine:
             if entry not in own:
                 self._index(entry)
 
-    def release(self, entries: Iterable[Entry]) -> None:
-        self.ledger.add(*map(release, entries))
+    def release(self, entries: Iterable[Entry], until: int | None = None) -> None:
+        self.ledger.add(*(release(entry, until) for entry in entries))
         self._reindex()
 
     def adopt(self, records: Iterable[Record]) -> None:

@@ -72,6 +72,8 @@ class _Supervisor:
         self._command, self._options, self._home, self._monitor = command, options, home, monitor
         self._standby = standby
         self._history = History()
+        self._folders: list[str] = []
+        """Those of the script's runs, in order, if the last attempt ended inside one."""
         self._progressed = self._ever_progressed = self._uses_library = False
 
     def run(self) -> int:
@@ -105,7 +107,7 @@ class _Supervisor:
     def _attempt(self) -> tuple[Ending, str]:
         home, monitor = self._home, self._monitor
         began, saved, oom_kills = time.time(), home.newest_checkpoint(), monitor.memory.oom_kills()
-        orders = self._history.orders() | {"hang_timeout": self._options.hang_timeout}
+        orders = self._history.orders() | {"hang_timeout": self._options.hang_timeout, "folders": self._folders}
         child = Child(self._command, self._standby.channel, orders, self._options.directory, home.log, self._standby)
         try:
             monitor.watch(child)
@@ -119,6 +121,8 @@ class _Supervisor:
             self._standby.close()
             return self._attempt()
         self._standby.needed = True
+        if pulses and pulses[0].notes.get("ending") != "finished":
+            self._folders = max(self._folders, pulses[0].notes.get("folders", []), key=len)
         self._uses_library = self._uses_library or bool(pulses)
         self._progressed = home.newest_checkpoint() != saved if self._uses_library else time.time() - began > _LONG_LIFE
         self._ever_progressed = self._ever_progressed or self._progressed

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from onward import nested, randomness, units
 from onward.checkpoint import shards
 from onward.checkpoint.edits import Edit, carry
+from onward.checkpoint.foreign import Packer, has_code
 from onward.checkpoint.tree import revive
 
 # A notebook enters a second Run with the same objects. What the first one's training changed is not an edit.
@@ -28,7 +29,7 @@ class Adapter:
 
     def state(self) -> Any:
         """What `onward.load` returns. It may refer to live tensors."""
-        return self.target.state_dict()
+        return Packer(type(self.target)).pack(self.target.state_dict())
 
     def notes(self) -> dict[str, Any]:
         """What else an exact resume needs."""
@@ -40,7 +41,8 @@ class Adapter:
 
     def restore(self, state: Any, notes: dict[str, Any], edits: list[Edit], *, entering: bool) -> None:
         """On `entering` the run, code that leads up to the checkpoint's place has yet to run again."""
-        self.target.load_state_dict(revive(state))
+        live = self.target.state_dict() if has_code(state) else None
+        self.target.load_state_dict(Packer(type(self.target)).unpack(revive(state), live))
 
     def mark(self) -> Any:
         """The small part of the state that the code at an epoch's head must see again. None if there is none."""
@@ -50,11 +52,31 @@ class Adapter:
         self.restore(mark, {}, edits, entering=False)
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
-        """Tensors that must stay finite, each with whether ranks may hold the same."""
+        """Tensors that must stay finite, each with whether it is learnt, and so may not begin as NaN."""
         return iter(())
 
     def close(self) -> None:
         pass
+
+
+class Functions(NamedTuple):
+    """The user's own two functions, for an object that has no `state_dict`."""
+
+    state_dict: Callable[[], Any]
+    load_state_dict: Callable[[Any], Any]
+
+
+class AcceleratorAdapter(Adapter):
+    """Accelerate's `Accelerator`, which counts the batches of an accumulation and may hold a `GradScaler`."""
+
+    def state(self) -> Any:
+        scaler = self.target.scaler
+        return {"step": self.target.step, "sync": self.target.sync_gradients, "scaler": scaler and scaler.state_dict()}
+
+    def restore(self, state: Any, notes: dict[str, Any], edits: list[Edit], *, entering: bool) -> None:
+        self.target.step, self.target.sync_gradients = state["step"], state["sync"]
+        if state["scaler"] and self.target.scaler is not None:
+            self.target.scaler.load_state_dict(revive(state["scaler"]))
 
 
 class Editable(Adapter):
@@ -84,6 +106,9 @@ class StateAdapter(Adapter):
     def __init__(self, name: str, target: Any) -> None:
         super().__init__(name, target)
         self._declared = nested.clone(target.state_dict())
+
+    def state(self) -> Any:
+        return self.target.state_dict()
 
     def notes(self) -> dict[str, Any]:
         return {"declared": list(self._declared)}

@@ -9,37 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils import prune
 
+from onward import digests, nested
 from onward.checkpoint import shards
 from onward.checkpoint.adapters.base import Editable, misfit
+from onward.checkpoint.adapters.wrappers import plain_key
 from onward.checkpoint.edits import Edit, carry
 from onward.checkpoint.tree import revive
-
-# By class name, since importing the compiler takes seconds.
-_WRAPPERS = {
-    "OptimizedModule": "_orig_mod",
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-}
-
-
-def _wrapped_child(module: nn.Module | None) -> str | None:
-    ours = (kind for kind in type(module).__mro__ if kind.__module__.startswith("torch."))
-    return next((_WRAPPERS[kind.__name__] for kind in ours if kind.__name__ in _WRAPPERS), None)
-
-
-def plain_key(root: nn.Module, key: str) -> str:
-    """Wrappers are told by type, because a user's own child may be called "module"."""
-    module: nn.Module | None = root
-    kept = []
-    for segment in key.split("."):
-        while module is not None and (inner := _wrapped_child(module)) and inner != segment:
-            module = module._modules[inner]  # some wrappers already hide their prefix
-        if _wrapped_child(module) != segment:
-            kept.append(segment)
-        module = module._modules[segment] if module is not None and segment in module._modules else None
-    return ".".join(kept)
 
 
 class ModuleAdapter(Editable):
@@ -48,14 +25,14 @@ class ModuleAdapter(Editable):
 
     def __init__(self, name: str, target: nn.Module) -> None:
         super().__init__(name, target)
-        self._keys: dict[str, str] = {}
-        self._at_entry = {key: _stamp(owner._buffers[field]) for key, (owner, field) in self.buffer_slots().items()}
+        buffers = self._buffers()
+        self._shapes = {key: buffer.shape for key, (buffer, _) in buffers.items()}
+        self._scripted = {key: digests.of(buffer) for key, (buffer, stored) in buffers.items() if not stored}
+        """What the script made of each buffer that the state dict leaves out."""
         self.declare()
 
     def key(self, live_key: str) -> str:
-        if live_key not in self._keys:
-            self._keys[live_key] = plain_key(self.target, live_key)
-        return self._keys[live_key]
+        return plain_key(self.target, live_key) if "module" in live_key or "_orig_mod" in live_key else live_key
 
     def modules(self) -> dict[str, nn.Module]:
         return {self.key(key): module for key, module in self.target.named_modules()}
@@ -63,15 +40,38 @@ class ModuleAdapter(Editable):
     def parameters(self) -> dict[str, nn.Parameter]:
         return {self.key(key): parameter for key, parameter in self.target.named_parameters()}
 
-    def is_compiled(self) -> bool:
-        return any(_wrapped_child(m) == "_orig_mod" or m._compiled_call_impl for m in self.target.modules())
-
     def buffer_slots(self) -> dict[str, tuple[nn.Module, str]]:
         return {
             f"{prefix}.{field}".lstrip("."): (module, field)
             for prefix, module in self.modules().items()
             for field in module._buffers.keys()  # noqa: SIM118 (a scripted module's is no dict)
         }
+
+    def _buffers(self) -> dict[str, tuple[torch.Tensor, bool]]:
+        """Each buffer that has a value, and whether the state dict holds it."""
+        return {
+            key: (buffer, field not in owner._non_persistent_buffers_set)
+            for key, (owner, field) in self.buffer_slots().items()
+            if (buffer := owner._buffers[field]) is not None and not is_lazy(buffer)
+        }
+
+    def structure(self) -> dict[str, str]:
+        """For each layer, what a checkpoint cannot put back: its class, its parameters' shapes and its hooks."""
+        found = {}
+        for key, module in self.modules().items():
+            parameters = [(name, one) for name, one in module._parameters.items() if one is not None]
+            shapes = [f"{name} {() if is_lazy(one) else tuple(one.shape)}" for name, one in parameters]
+            hooks = len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks)
+            lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin) or any(is_lazy(one) for _, one in parameters)
+            found[f"{self.name}.{key}".rstrip(".")] = "" if lazy else f"{type(module).__name__} {shapes} {hooks}"
+        return found
+
+    def prune_as(self, state: Any) -> None:
+        """Gives the layers that were stored with a mask from torch.nn.utils.prune one, to load it into."""
+        for key, module in self.modules().items():
+            for name in list(module._parameters):
+                if all(f"{key}.{name}{ending}".lstrip(".") in state for ending in ("_orig", "_mask")):
+                    prune.identity(module, name)
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -85,53 +85,38 @@ class ModuleAdapter(Editable):
 
     def notes(self) -> dict[str, Any]:
         live = self.target.state_dict()
-        resized, scratch = [], {}
-        for key, (owner, field) in self.buffer_slots().items():
-            buffer, first = owner._buffers[field], self._at_entry.get(key)
-            if buffer is None or is_lazy(buffer):
-                continue
-            if field in owner._non_persistent_buffers_set:
-                if _stamp(buffer) != first:  # constant ones, such as masks, can be large
-                    scratch[key] = buffer
-            elif first is None or first[0] != buffer.shape:
-                resized.append(key)
+        buffers = self._buffers()
         return {
             "metadata": {self.key(key): value for key, value in getattr(live, "_metadata", {}).items()},
             "lazy": [self.key(key) for key, value in live.items() if is_lazy(value)],
-            "resized": resized,
-            "scratch": scratch,
+            "resized": [key for key, (one, stored) in buffers.items() if stored and self._shapes.get(key) != one.shape],
+            "scratch": {key: buffer for key, (buffer, stored) in buffers.items() if not stored},
+            "scripted": self._scripted,
+            "empty": [key for key, (owner, field) in self.buffer_slots().items() if owner._buffers[field] is None],
             "flags": self.mark(),
         }
 
     def differences(self, state: Any, notes: dict[str, Any]) -> list[str]:
         live = {self.key(key): value for key, value in self.target.state_dict().items()}
-        grown = set(notes["resized"]) & self.buffer_slots().keys()
+        modules = self.modules()
+        grown = {key for key in notes["resized"] if key.rpartition(".")[0] in modules}
         found = [f"{key}: stored, but not in the model now" for key in state if key not in live and key not in grown]
         for key, value in live.items():
-            if key in grown or key in notes["lazy"] or is_lazy(value):
+            if key in grown or key in notes["lazy"] or is_lazy(value) or key.endswith("_extra_state"):
                 continue
             if problem := misfit(state[key], value) if key in state else "in the model now, but not stored":
                 found.append(f"{key}: {problem}")
         return [f"{self.name}.{problem}" for problem in found]
 
     def restore(self, state: Any, notes: dict[str, Any], edits: list[Edit], *, entering: bool) -> None:
-        slots = self.buffer_slots()
-        for key, stored in (notes["scratch"] | {key: state[key] for key in slots.keys() & state.keys()}).items():
-            owner, field = slots.get(key, (None, ""))
-            held: Any = owner._buffers[field] if owner is not None else None
-            if owner is None or is_lazy(held):
-                continue
-            first = self._at_entry.get(key)
-            back_to_first = first is not None and first[0] == stored.shape and misfit(stored, held)
-            if key in notes["scratch"] or key in notes["resized"] or back_to_first:
-                owner._buffers[field] = revive(stored) if held is None else revive(stored).to(held.device)
+        self._restore_buffers(state, notes, edits)
         live = self.target.state_dict()
         fitting = OrderedDict()
         for live_key, value in live.items():
             if (key := self.key(live_key)) not in state:
                 continue
             stored = shards.laid_out_like(state[key], value)
-            if not isinstance(value, torch.Tensor):
+            if not isinstance(value, torch.Tensor) or key.endswith("_extra_state"):
                 fitting[live_key] = revive(stored)
             elif is_lazy(value) or value.shape == stored.shape:
                 fitting[live_key] = stored
@@ -142,6 +127,33 @@ class ModuleAdapter(Editable):
         self.target.load_state_dict(fitting, strict=False)
         if not entering:
             self.return_to(notes["flags"], edits)
+
+    def _restore_buffers(self, state: Any, notes: dict[str, Any], edits: list[Edit]) -> None:
+        """Those that `load_state_dict` would miss or refuse: not persistent, resized, or made by a forward pass."""
+        modules, slots = self.modules(), self.buffer_slots()
+        for key in slots.keys() & notes.get("empty", ()):
+            if key not in self._shapes:
+                slots[key][0]._buffers[slots[key][1]] = None
+        keys = [*notes["resized"], *(slots.keys() & state.keys())]
+        for key, stored in (notes["scratch"] | {key: state[key] for key in keys}).items():
+            prefix, _, field = key.rpartition(".")
+            owner, scratch = modules.get(prefix), key in notes["scratch"]
+            held: Any = slots[key][0]._buffers[field] if key in slots else None
+            if owner is None or is_lazy(held) or (key not in slots and hasattr(owner, field)):
+                continue
+            before = notes.get("scripted", {}).get(key)
+            if before is not None and before != self._scripted.get(key) and before == digests.of(stored):
+                edits.append(Edit(f"{self.name}.{key}", _Words("as stored"), _Words("what the script makes it")))
+            elif held is None:
+                owner.register_buffer(field, revive(stored), persistent=not scratch)
+            elif misfit(stored, held):
+                if scratch or key in notes["resized"] or self._shapes.get(key) == stored.shape:
+                    owner._buffers[field] = revive(stored).to(held.device)
+            elif scratch and not nested.same(held, stored := shards.laid_out_like(stored, held)):
+                if held.is_inference() or 0 in held.stride():
+                    owner._buffers[field] = revive(stored).to(held.device)
+                else:
+                    held.detach().copy_(stored.detach())
 
     def mark(self) -> Any:
         now = self.settings()
@@ -172,7 +184,5 @@ def _off(flags: dict[str, bool]) -> list[str]:
     return [key for key, on in flags.items() if not on]
 
 
-def _stamp(buffer: torch.Tensor | None) -> tuple[Any, ...] | None:
-    if buffer is None or is_lazy(buffer):
-        return None
-    return buffer.shape, id(buffer), 0 if buffer.is_inference() else buffer._version
+class _Words(str):
+    __repr__ = str.__str__

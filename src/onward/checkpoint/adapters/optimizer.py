@@ -1,68 +1,120 @@
-"""Optimizers, matched by parameter name, and the schedulers that go with them."""
+"""Optimizers, matched by parameter name.
+
+Another library's optimizer is loaded by its own `load_state_dict`. What that leaves out, or casts, is then put back.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
-from onward import nested
+from onward import digests, nested
 from onward.checkpoint import shards
+from onward.checkpoint.adapters import wrapped_optimizers
 from onward.checkpoint.adapters.base import Editable, misfit
-from onward.checkpoint.edits import Edit, carry, carry_into_group
+from onward.checkpoint.edits import Edit, carry_into_group
+from onward.checkpoint.foreign import Packer, has_code
 from onward.checkpoint.tree import revive
 
 Group = dict[str, Any]
 _MEMBERSHIP = ("params", "param_names")
 
 
-def _settings_of(group: Group) -> Group:
-    """A rate kept in a tensor is read as a number, and written back in place."""
-    return {
-        key: value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else nested.clone(value)
-        for key, value in group.items()
-        if key not in _MEMBERSHIP
-    }
-
-
 class OptimizerAdapter(Editable):
     kind = "optimizer"
     target: Optimizer
 
-    def __init__(self, name: str, target: Optimizer, named: Callable[[], dict[str, torch.Tensor]]) -> None:
+    def __init__(
+        self, name: str, target: Optimizer, named: Callable[[], dict[str, torch.Tensor]], variables: Mapping[int, str]
+    ) -> None:
+        """`variables` has, by id, what the script calls the parameters that no tracked object names."""
         super().__init__(name, target)
-        self._named = named
+        self._named, self._variables = named, variables
         self.spent = False
         """Whether this step's gradients have been used. If not, they are being accumulated and must be stored."""
+        self.keeps_gradients: bool | None = None
+        """Whether the loop has been seen to carry a gradient's tensor from one update to the next."""
+        self._last_gradient: weakref.ref[torch.Tensor] | None = None
         self._hook = None
         if hasattr(target, "_optimizer_step_post_hooks"):  # wrappers often skip Optimizer.__init__
-            self._hook = target.register_step_post_hook(lambda *_: setattr(self, "spent", True))
+            self._hook = target.register_step_post_hook(self._after_update)
         self.order: list[int] = []
         """For each live group, the stored group that it was last restored from."""
         self.loose: dict[str, torch.Tensor] = {}
         """Parameters that no tracked object names. They are stored here."""
-        self._name_parameters()
+        self._known_by: dict[str, tuple[str, str]] = {}
+        """For each of those, its variable in the script and a digest of its first value."""
+        self._parameters: dict[str, torch.Tensor] = {}
+        self._names: dict[int, str] = {}
+        self.declared, self._at_entry, self._scripted = {}, set[str](), set[str]()
         self.declare()
         self._at_entry = self._scripted = set(self.declared)
 
+    def _after_update(self, *_: Any) -> None:
+        self.spent = True
+        if self.keeps_gradients:
+            return
+        gradients = (one.grad for group in self.target.param_groups for one in group["params"])
+        if (gradient := next((one for one in gradients if one is not None), None)) is not None:
+            if self._last_gradient is not None:
+                self.keeps_gradients = self._last_gradient() is gradient
+            self._last_gradient = weakref.ref(gradient)
+
     def _name_parameters(self) -> None:
-        self._parameters = self._named() | self.loose
-        self._names = {id(parameter): name for name, parameter in reversed(self._parameters.items())}
-        for group in self.target.param_groups:
-            for parameter in group["params"]:
-                if id(parameter) not in self._names:
-                    name = self._names[id(parameter)] = f"#{len(self.loose)}"
-                    self._parameters[name] = self.loose[name] = parameter
+        before, held = self._names, [one for group in self.target.param_groups for one in group["params"]]
+        named = self._named() | self.loose
+        names = {id(parameter): name for name, parameter in reversed(named.items())}
+        for parameter in held:
+            if id(parameter) not in names:
+                name = names[id(parameter)] = f"#{len(self.loose)}"
+                named[name] = self.loose[name] = parameter
+                self._known_by[name] = self._variables.get(id(parameter), ""), digests.of(parameter)
+        self._parameters, self._names, self._packer = named, names, Packer(type(self.target), named)
+        self._rename({before[id(one)]: names[id(one)] for one in held if id(one) in before})
+
+    def _rename(self, new_names: Mapping[str, str]) -> None:
+        """Pruning or a parametrization gives a parameter another name, which does not make it a new one."""
+        self.declared = {new_names.get(name, name): settings for name, settings in self.declared.items()}
+        self._at_entry = {new_names.get(name, name) for name in self._at_entry}
+        self._scripted = {new_names.get(name, name) for name in self._scripted}
+
+    def _match_loose(self, stored: Mapping[str, tuple[str, str]]) -> None:
+        """Gives the loose parameters their stored names: by variable, else by first value, else by their order."""
+        self._name_parameters()
+        new_names: dict[str, str] = {}
+        for clue in (0, 1):
+            counts = Counter(clues[clue] for clues in [*stored.values(), *self._known_by.values()])
+            by_clue = {clues[clue]: name for name, clues in stored.items() if name not in new_names.values()}
+            for name, clues in self._known_by.items():
+                if name not in new_names and clues[clue] and counts[clues[clue]] == 2 and clues[clue] in by_clue:
+                    new_names[name] = by_clue[clues[clue]]
+        new_names = {name: new for name, new in new_names.items() if new in self.loose}
+        free = (name for name in self.loose if name not in new_names.values())
+        new_names |= {name: next(free) for name in self.loose if name not in new_names}
+        self.loose = {new_names[name]: parameter for name, parameter in self.loose.items()}
+        self._known_by = {new_names[name]: clues for name, clues in self._known_by.items()}
+        self._name_parameters()
+
+    def _settings_of(self, group: Group) -> Group:
+        """A rate kept in a tensor is read as a number, and written back in place."""
+        return {
+            key: value.item() if _is_number(value) else self._packer.pack(nested.clone(value))
+            for key, value in group.items()
+            if key not in _MEMBERSHIP
+        }
 
     def _members(self, group: Group) -> list[str]:
         return [self._names[id(parameter)] for parameter in group["params"]]
 
     def settings(self) -> dict[str, Group]:
         self._name_parameters()
-        by_group = [(self._members(group), _settings_of(group)) for group in self.target.param_groups]
+        by_group = [(self._members(group), self._settings_of(group)) for group in self.target.param_groups]
         return {name: settings for members, settings in by_group for name in members}
 
     def carry(self, before: Any, now: Any, stored: Any) -> Any:
@@ -80,7 +132,7 @@ class OptimizerAdapter(Editable):
         groups = [
             {
                 "members": (members := self._members(group)),
-                "settings": _settings_of(group),
+                "settings": self._settings_of(group),
                 "declared": self.declared[members[0]] if members else {},
                 "param_names": list(group.get("param_names", ())),
             }
@@ -88,15 +140,30 @@ class OptimizerAdapter(Editable):
         ]
         return {"groups": groups, "added": sorted(self.declared.keys() - self._at_entry)}
 
+    def state(self) -> Any:
+        self._name_parameters()
+        return self._packer.pack(wrapped_optimizers.own_part(self.target).state_dict())
+
     def notes(self) -> dict[str, Any]:
         mark = self.mark()
-        held = [] if self.spent else [name for group in mark["groups"] for name in group["members"]]
-        gradients = {name: grad for name in held if (grad := self._parameters[name].grad) is not None}
-        return {"mark": mark, "class": type(self.target).__name__, "gradients": gradients, "loose": self.loose}
+        needed = not self.spent or self.keeps_gradients is not False
+        held = [name for group in mark["groups"] for name in group["members"]] if needed else []
+        return {
+            "mark": mark,
+            "class": type(self.target).__name__,
+            "gradients": {name: grad for name in held if (grad := self._parameters[name].grad) is not None},
+            "loose": self.loose,
+            "known_by": self._known_by,
+            "inside": self._packer.pack(wrapped_optimizers.capture(self.target, self._names)),
+            "partitions": wrapped_optimizers.partitions(self.target),
+        }
 
     def differences(self, state: Any, notes: dict[str, Any]) -> list[str]:
         if notes["class"] != type(self.target).__name__:
             return [f"{self.name}: stored {notes['class']}, now {type(self.target).__name__}"]
+        if (before := notes.get("partitions")) != (now := wrapped_optimizers.partitions(self.target)):
+            return [f"{self.name}: its state was shared out among {before} ranks, and there are now {now}"]
+        self._match_loose(notes.get("known_by", {}))
         problems = {name: misfit(stored, self.loose.get(name)) for name, stored in notes["loose"].items()}
         return [f"{self.name}, parameter {name}: {problem}" for name, problem in problems.items() if problem]
 
@@ -116,9 +183,9 @@ class OptimizerAdapter(Editable):
             stored = stored_groups[home[member]]
             path = self.name if len(self.target.param_groups) == 1 else f"{self.name}[{number}]"
             merged = carry_into_group(stored["declared"], self.declared[member], stored["settings"], edits, path)
-            for key, value in revive(merged).items():
-                if isinstance(group.get(key), torch.Tensor) and isinstance(value, int | float):
-                    group[key].fill_(value)
+            for key, value in self._packer.unpack(revive(merged), group).items():
+                if _is_number(group.get(key)) and isinstance(value, int | float):
+                    group[key].detach().fill_(value)
                 else:
                     group[key] = value
 
@@ -145,7 +212,8 @@ class OptimizerAdapter(Editable):
             members = set(stored["members"])
             group = next((g for g in self.target.param_groups if members.intersection(self._members(g))), None)
             if group is None:
-                group = {**revive(stored["settings"]), "params": []}
+                defaults = self.target.defaults
+                group = {**self._packer.unpack(revive(stored["settings"]), defaults), "params": []}
                 self.target.param_groups.append(group)
                 self._forgive_adding_again()
             declared = self.declared[self._members(group)[0]] if group["params"] else stored["declared"]
@@ -174,49 +242,62 @@ class OptimizerAdapter(Editable):
             for name, stored in notes["loose"].items():
                 if name in self.loose and not misfit(stored, self.loose[name]):
                     self.loose[name].copy_(shards.laid_out_like(stored, self.loose[name]))
-        stored_states = {
-            name: state["state"][index]
-            for group, packed in zip(notes["mark"]["groups"], state["param_groups"], strict=True)
-            for name, index in zip(group["members"], packed["params"], strict=True)
-            if index in state["state"] and name not in notes.get("reshaped", ())
-        }
-        self._load_states(stored_states, state)
+        self._load(state, notes)
+        self.return_to(notes["mark"], [], entering=entering)  # loading has overwritten the script's edits
         for name, parameter in self._parameters.items():
             if name in self.declared:
                 gradient = notes["gradients"].get(name) if name not in notes.get("reshaped", ()) else None
                 gradient = shards.laid_out_like(gradient, parameter)
                 parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
         self.spent = False
-        if stored_states:  # else a scheduler warns that it was stepped before its optimizer
-            vars(self.target)["_opt_called"] = True
+        vars(self.target)["_opt_called"] = True  # else a scheduler warns that it was stepped before its optimizer
 
-    def _load_states(self, stored_states: dict[str, Any], whole: dict[str, Any]) -> None:
-        optimizer = self.target
-        groups = list(optimizer.param_groups)
-        packed_groups = optimizer.state_dict()["param_groups"]
-        states, owners = {}, {}
-        for group, packed in zip(groups, packed_groups, strict=True):
-            for parameter, index in zip(group["params"], packed["params"], strict=True):
-                if (stored := stored_states.get(self._names[id(parameter)])) is not None:
-                    states[index], owners[index] = _laid_out(stored, parameter), parameter
-        shared = {key: revive(value) for key, value in whole["state"].items() if not isinstance(key, int)}
-        extras = {key: revive(value) for key, value in whole.items() if key not in ("state", "param_groups")}
-        optimizer.state.clear()  # frees the device's memory before the copy arrives
-        optimizer.load_state_dict({**extras, "state": states | shared, "param_groups": packed_groups})
-        optimizer.param_groups = groups  # loading replaced the dicts that the user may hold
-        for index, parameter in owners.items():
-            # Loading picked the right devices, but also cast each tensor to the parameter's dtype.
-            loaded = optimizer.state[parameter]
-            for key, value in states.pop(index).items():
-                loaded[key] = _uncast(value, loaded.get(key), parameter.device)
+    def _load(self, state: Any, notes: dict[str, Any]) -> None:
+        optimizer, stock = self.target, wrapped_optimizers.is_stock(self.target)
+        stored_members = [group["members"] for group in notes["mark"]["groups"]]
+        unfit, same_order = (
+            notes.get("reshaped", ()),
+            stored_members == list(map(self._members, optimizer.param_groups)),
+        )
+        by_name = _states_by_name(state, stored_members) if not notes.get("partitions") else None
+        with wrapped_optimizers.keeping_identities(optimizer, self.declared.values()):
+            if stock:
+                optimizer.state.clear()  # frees the device's memory before the copy arrives
+            if by_name is not None:
+                by_name = {name: one for name, one in by_name.items() if name not in unfit}
+                self._load_own(self._rearranged(state, by_name), copy=not stock)
+            elif same_order and not unfit and not notes.get("partitions"):
+                self._load_own(state, copy=True)
+        inside = notes.get("inside") or {"": {"state": by_name or {}, "partial": not stock}}
+        wrapped_optimizers.restore(optimizer, inside, self._parameters, unfit, self._packer)
+
+    def _load_own(self, state: Any, *, copy: bool) -> None:
+        """Without `copy` the optimizer gets views of the checkpoint's file, which are replaced afterwards."""
+        live = self.target.state_dict() if has_code(state) else None
+        self.target.load_state_dict(self._packer.unpack(revive(state) if copy else state, live))
+
+    def _rearranged(self, state: Any, by_name: dict[str, Any]) -> Any:
+        """A state in torch's layout, for the groups that the optimizer has now."""
+        states, groups = {key: one for key, one in state["state"].items() if not isinstance(key, int)}, []
+        count = itertools.count()
+        for group, number in zip(self.target.param_groups, self.order, strict=True):
+            indices = [next(count) for _ in group["params"]]
+            known = any(name in by_name for name in self._members(group)) and number < len(state["param_groups"])
+            settings = self._packer.pack(group) | (state["param_groups"][number] if known else {})
+            groups.append(settings | {key: group[key] for key in group.keys() & _MEMBERSHIP} | {"params": indices})
+            for index, parameter, name in zip(indices, group["params"], self._members(group), strict=True):
+                if name in by_name:
+                    states[index] = wrapped_optimizers.laid_out(by_name[name], parameter)
+        return {**state, "state": states, "param_groups": groups}
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
         for name, parameter in self.loose.items():
             yield f"{self.name}, parameter {name}", parameter, True
-        for parameter, state in self.target.state.items():
-            for key, value in state.items() if isinstance(state, dict) else ():
-                if isinstance(value, torch.Tensor):
-                    yield f"{self.name}'s {key} of {self._names.get(id(parameter), 'a parameter')}", value, True
+        for optimizer in wrapped_optimizers.family(self.target).values():
+            for parameter, state in vars(optimizer).get("state", {}).items():
+                for key, value in state.items() if isinstance(state, dict) else ():
+                    if isinstance(value, torch.Tensor):
+                        yield f"{self.name}'s {key} of {self._names.get(id(parameter), 'a parameter')}", value, True
 
     def close(self) -> None:
         if self._hook is not None:
@@ -225,96 +306,17 @@ class OptimizerAdapter(Editable):
         super().close()
 
 
-def _laid_out(state: Any, parameter: torch.Tensor) -> Any:
-    return nested.map_leaves(lambda leaf: shards.laid_out_like(leaf, parameter), state)
+def _is_number(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() == 1
 
 
-def _uncast(stored: Any, loaded: Any, device: torch.device) -> Any:
-    if not isinstance(stored, torch.Tensor):
-        return nested.map_leaves(lambda x: x.to(device, copy=True) if isinstance(x, torch.Tensor) else x, stored)
-    if not isinstance(loaded, torch.Tensor):
-        return stored.clone()
-    already_a_copy = loaded.dtype == stored.dtype and loaded.device != stored.device
-    return loaded if already_a_copy else stored.to(loaded.device, copy=True)
-
-
-_PER_GROUP = frozenset({"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"})
-_LIVE = "<live object>"
-
-
-class SchedulerAdapter(Editable):
-    """A scheduler's state is its whole `__dict__`. The code in there is left out, and the live one's is kept."""
-
-    kind = "scheduler"
-
-    def __init__(self, name: str, target: Any, optimizer: OptimizerAdapter | None) -> None:
-        super().__init__(name, target)
-        self._optimizer = optimizer
-        self.declare()
-
-    def state(self) -> Any:
-        return _without_code(self.target.state_dict())
-
-    def settings(self) -> Any:
-        return nested.clone(self.state())
-
-    def notes(self) -> dict[str, Any]:
-        return {"declared": self.declared, "class": type(self.target).__name__}
-
-    def differences(self, state: Any, notes: dict[str, Any]) -> list[str]:
-        now = type(self.target).__name__
-        return [] if notes["class"] == now else [f"{self.name}: stored {notes['class']}, now {now}"]
-
-    def mark(self) -> Any:
-        return {"state": self.settings(), "notes": self.notes()}
-
-    def return_to(self, mark: Any, edits: list[Edit]) -> None:
-        self.restore(mark["state"], mark["notes"], edits, entering=False)
-
-    def restore(self, state: Any, notes: dict[str, Any], edits: list[Edit], *, entering: bool) -> None:
-        if self.differences(state, notes):
-            return
-        order = self._optimizer.order if self._optimizer else []
-        found: list[Edit] = []
-        merged = carry(_reordered(notes["declared"], order), self.declared, _reordered(state, order), found, self.name)
-        rates_changed = [edit for edit in found if ".base_lrs" in edit.path or "._last_lr" in edit.path]
-        edits.extend(edit for edit in found if edit not in rates_changed)  # the optimizer announces those
-        if rates_changed and "_last_lr" in merged:
-            merged["_last_lr"] = [group["lr"] for group in self.target.optimizer.param_groups]
-        self.target.load_state_dict(_with_code(revive(merged), self.target.state_dict()))
-
-
-def _reordered(state: Any, order: list[int]) -> Any:
-    if isinstance(state, list):
-        return [_reordered(item, order) for item in state]
-    if type(state) is not dict:
-        return state
-    reordered = {key: _reordered(value, order) for key, value in state.items()}
-    for key in _PER_GROUP & state.keys():
-        if isinstance(values := state[key], list) and values:
-            reordered[key] = [values[number] for number in order if number < len(values)]
-            reordered[key] += [value for number, value in enumerate(values) if number not in order]
-    return reordered
-
-
-def _without_code(state: Any) -> Any:
-    def replace(leaf: Any) -> Any:
-        if callable(leaf) or isinstance(leaf, Optimizer | nn.Module):
-            return {_LIVE: None}
-        if isinstance(leaf, torch.optim.lr_scheduler.LRScheduler):  # as a warm-up wrapper holds
-            return {_LIVE: _without_code(leaf.state_dict())}
-        return leaf
-
-    return nested.map_leaves(replace, state)
-
-
-def _with_code(state: Any, live: Any) -> Any:
-    if type(state) is dict and _LIVE in state:
-        if state[_LIVE] is not None and live is not None:
-            live.load_state_dict(_with_code(state[_LIVE], live.state_dict()))
-        return live
-    if type(state) is dict and isinstance(live, dict):
-        return {key: _with_code(value, live.get(key)) for key, value in state.items()}
-    if type(state) is list and isinstance(live, list):
-        return [_with_code(value, live[index] if index < len(live) else None) for index, value in enumerate(state)]
-    return state
+def _states_by_name(state: Any, members: list[list[str]]) -> dict[str, Any] | None:
+    """Each parameter's state, or None if the state dict is not in torch's layout."""
+    groups = state.get("param_groups") if isinstance(state, dict) and isinstance(state.get("state"), dict) else None
+    if not isinstance(groups, list) or [len(group.get("params", ())) for group in groups] != list(map(len, members)):
+        return None
+    indices = [index for group in groups for index in group["params"]]
+    if not all(isinstance(index, int) for index in indices):
+        return None
+    names = itertools.chain.from_iterable(members)
+    return {name: state["state"][index] for name, index in zip(names, indices, strict=True) if index in state["state"]}

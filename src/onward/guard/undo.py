@@ -1,0 +1,220 @@
+"""What a forward pass changes in the tracked modules: a copy from before it, and a check of the buffers after it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from onward import digests, nested
+from onward.checkpoint.attributes import copy_of
+from onward.checkpoint.survey import Kind, Route, Seen, spell
+from onward.checkpoint.tracked import Tracked, flaw_of
+
+_COPIED_IN_AN_AUDIT = 1 << 30
+"""Beyond so many bytes, an audit takes a parameter's digest, which shows a change but cannot undo it."""
+
+Slot = tuple[Any, str]
+"""A module's table of buffers or of parameters, and a name in it."""
+
+
+class _Copy:
+    """A slot's tensor, and the values that it had."""
+
+    def __init__(self, slot: Slot, device: str | None = None) -> None:
+        self.table, self.field = slot
+        self.tensor = _held_by(slot)
+        self.parts = _parts(self.tensor)
+        self.values = [part.detach().to(device or part.device, copy=True) for part in self.parts]
+
+    def is_current(self) -> bool:
+        return _held_by((self.table, self.field)) is self.tensor and nested.same(_parts(self.tensor), self.values)
+
+    def restore(self) -> None:
+        if self.tensor is None or self.parts:  # a lazy one stays as the pass made it
+            self.table[self.field] = self.tensor
+        for part, value in zip(_parts(self.tensor), self.values, strict=False):
+            if not nested.same(part, value):
+                if part.shape == value.shape and part.dtype == value.dtype and not part.is_sparse:
+                    part.detach().copy_(value)
+                else:
+                    part.data = value.to(part.device, copy=True)
+
+
+class Undo:
+    """Every buffer is copied before every step: `.data` and BatchNorm change one without moving its version.
+
+    Parameters and plain attributes are too many for that. Audits find those that a pass changes, such as a momentum
+    encoder or a counter, and from then on they are copied too.
+    """
+
+    def __init__(self, tracked: Tracked) -> None:
+        self._tracked = tracked
+        self._changing: set[str] = set()
+        """Parameters that a pass has been seen to change."""
+        self._changing_attributes: dict[str, set[Route]] = {module.name: set() for module in tracked.modules}
+        self._tables: list[Any] = []
+        self._layout: list[int] | None = None
+        self._buffers: dict[str, Slot] = {}
+        self._parameters: dict[str, Slot] = {}
+        self._copies: dict[str, _Copy] = {}
+        self._attributes: list[Callable[[], None]] = []
+        self._audit: tuple[dict[str, _Copy | str], dict[str, dict[Route, tuple[Seen, Any]]]] | None = None
+        self.changed: list[str] = []
+        """What the last audit found."""
+        self.lost: list[str] = []
+        """Of that, what was too large to copy."""
+        self.generation = 0
+        """Goes up whenever a module, a parameter or a buffer has been added, removed or replaced."""
+
+    def refresh(self) -> None:
+        if self._layout != self._read_layout():
+            self._find()
+
+    def _read_layout(self) -> list[int]:
+        layout = []
+        for children, parameters, buffers in self._tables:
+            layout += [len(buffers), *map(id, children.values()), *map(id, parameters.values())]
+        return layout
+
+    def _find(self) -> None:
+        tracked = self._tracked
+        layers = {
+            f"{one.name}.{key}".rstrip("."): layer for one in tracked.modules for key, layer in one.modules().items()
+        }
+        ordinary = [layer for layer in layers.values() if not isinstance(layer, torch.jit.ScriptModule)]
+        self._tables = [(layer._modules, layer._parameters, layer._buffers) for layer in ordinary]
+        self._buffers, self._parameters = _slots(layers, "_buffers"), _slots(layers, "_parameters")
+        for name, adapter in tracked.adapters.items():
+            if adapter.kind == "tensor":
+                slots = self._parameters if adapter.target.requires_grad else self._buffers
+                slots[name] = {name: adapter.target}, name
+        self._layout, self.generation = self._read_layout(), self.generation + 1
+
+    def save(self) -> None:
+        slots = self._buffers | {name: self._parameters[name] for name in self._changing & self._parameters.keys()}
+        copies, self._audit, self.lost = {}, None, []
+        alike: dict[Any, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+        for name, slot in slots.items():
+            copy, tensor = self._copies.get(name), _held_by(slot)
+            if copy is not None and copy.table is slot[0] and _can_take(copy, tensor):
+                values, tensors = alike.setdefault((tensor.device, tensor.dtype), ([], []))
+                values.append(copy.values[0])
+                tensors.append(tensor)
+            else:
+                copy = _Copy(slot)
+            copies[name] = copy
+        with torch.no_grad():
+            for values, tensors in alike.values():
+                torch._foreach_copy_(values, tensors)
+        self._copies = copies
+        self._attributes = [
+            self._tracked.attributes[name].save_for_undo(routes)
+            for name, routes in self._changing_attributes.items()
+            if routes
+        ]
+
+    def restore(self) -> None:
+        self.refresh()
+        for name in self._buffers.keys() - self._copies.keys():  # the pass has registered it
+            table, field = self._buffers[name]
+            del table[field]
+        for copy in self._copies.values():
+            copy.restore()
+        for undo in self._attributes:
+            undo()
+        self.refresh()
+        torch.clear_autocast_cache()
+
+    def begin_audit(self) -> None:
+        """Notes all that is not being copied, just before a pass."""
+        parameters: dict[str, _Copy | str] = {}
+        room = _COPIED_IN_AN_AUDIT
+        for name, slot in self._parameters.items():
+            if name not in self._changing and (parts := _parts(_held_by(slot))):
+                room -= sum(part.numel() * part.element_size() for part in parts)
+                parameters[name] = _Copy(slot, "cpu") if room >= 0 else digests.of(parts)
+        attributes = {
+            name: {route: (seen, copy_of(seen)) for route, seen in self._tracked.attributes[name].read().items()}
+            for name in self._changing_attributes
+        }
+        self._audit = parameters, attributes
+
+    def end_audit(self) -> None:
+        """Called after every pass. What it has changed unforeseen is put back by `restore`, now and in later steps."""
+        if self._audit is None:
+            return
+        (parameters, attributes), self._audit = self._audit, None
+        changed, lost = self.changed, self.lost = list[str](), list[str]()
+        for name, before in parameters.items():
+            tensor = _held_by(self._parameters[name]) if name in self._parameters else None
+            if not (before.is_current() if isinstance(before, _Copy) else before == digests.of(_parts(tensor))):
+                self._changing.add(name)
+                changed.append(name)
+                if isinstance(before, _Copy):
+                    self._copies[name] = before
+                else:
+                    lost.append(name)
+        for name, earlier in attributes.items():
+            watched, known = self._tracked.attributes[name], self._changing_attributes[name]
+            for route, seen in watched.read().items():
+                was, copied = earlier.get(route, (None, None))
+                differs = (
+                    was is None
+                    or was.digest != seen.digest
+                    or (seen.kind is Kind.OBJECT and was.value is not seen.value)
+                )
+                if differs and not any(route[:length] in known for length in range(1, len(route) + 1)):
+                    if watched.is_set_lazily(route):
+                        continue
+                    known.add(route)
+                    changed.append(spell(name, route))
+                    self._attributes.append(watched.undo_to(route, was, copied))
+
+    def _checked(self) -> dict[str, torch.Tensor]:
+        excused = self._tracked.excused
+        live = ((name, _held_by(slot)) for name, slot in self._buffers.items() if name not in excused)
+        return {name: part for name, tensor in live for part in _parts(tensor) if _can_overflow(part)}
+
+    def magnitude(self, device: torch.device) -> torch.Tensor | None:
+        """One number that is finite if all the buffers are. It stays on the device."""
+        if not (buffers := list(self._checked().values())):
+            return None
+        return torch.stack([norm.to(device) for norm in torch._foreach_norm(buffers, 1)]).sum()
+
+    def first_flaw(self) -> str:
+        for name, buffer in self._checked().items():
+            if flaw := flaw_of(buffer):
+                return f"makes the buffer {name} {flaw}"
+        return ""
+
+
+def _slots(layers: dict[str, nn.Module], kind: str) -> dict[str, Slot]:
+    tables = {prefix: getattr(layer, kind) for prefix, layer in layers.items()}
+    return {f"{prefix}.{field}": (table, field) for prefix, table in tables.items() for field in table.keys()}  # noqa: SIM118
+
+
+def _held_by(slot: Slot) -> Any:
+    table, field = slot
+    return table[field] if field in table else None  # noqa: SIM401 (a scripted module's tables are no dicts)
+
+
+def _parts(tensor: Any) -> list[torch.Tensor]:
+    if type(tensor) is torch.Tensor:
+        return [] if tensor.is_inference() or tensor.is_meta else [tensor]
+    return [] if tensor is None or is_lazy(tensor) else nested.plain_tensors(tensor)
+
+
+def _can_take(copy: _Copy, tensor: Any) -> bool:
+    """Whether the memory of the last step's copy can be used again."""
+    if copy.tensor is not tensor or len(copy.parts) != 1 or copy.parts[0] is not tensor or tensor.is_sparse:
+        return False
+    value = copy.values[0]
+    return bool(value.shape == tensor.shape and value.dtype == tensor.dtype and value.device == tensor.device)
+
+
+def _can_overflow(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() > 1 and not tensor.is_sparse and tensor.numel() > 0

@@ -1,0 +1,210 @@
+"""Checking a resume: a step that runs a second time must do what it did the first time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import xxhash
+from torch.nn.parameter import is_lazy
+
+from onward import digests, nested
+from onward.checkpoint.tracked import Tracked
+from onward.record import lines
+from onward.record.fingerprints import Fingerprint, Fingerprints
+from onward.record.journal import Journal
+from onward.record.layout import Folder
+from onward.record.ledger import Ledger
+
+_PROBED = 256
+_DEVICE_PROBE_EVERY = 16
+_ROUNDING = {"loss": 1e-2, "norm": 1e-1, "gradient": 1e-1, "weights": 1e-4}
+"""The relative differences that kernels which add up in another order may cause, in a first step and half precision."""
+_WITHOUT_EVIDENCE = 1e-3
+"""The share of that which counts as rounding where nothing shows the kernels to be at fault."""
+_NAMES = {"loss": "the loss", "norm": "the gradient norm"}
+_UNTRACKED = "Something that the step depends on is not tracked, or was edited; `onward drill` helps to find it"
+
+
+def _probe(tensor: torch.Tensor | None) -> float:
+    """A number that follows a few hundred of the tensor's elements."""
+    if tensor is None or is_lazy(tensor) or tensor.is_sparse or tensor.is_complex():
+        return math.nan
+    values = nested.plain_tensors(tensor)[0].detach()
+    values = values.view(-1)[:_PROBED] if values.is_contiguous() else values
+    return float(torch.linalg.vector_norm(values.cpu(), dtype=torch.float64)) if values.element_size() > 1 else math.nan
+
+
+class Verification:
+    """Writes each step's fingerprint, and after a resume compares it with the one that is already there."""
+
+    def __init__(
+        self, folder: Folder, rank: int, tracked: Tracked, journal: Journal, ledgers: Sequence[Ledger]
+    ) -> None:
+        self._file = Fingerprints(folder.fingerprints(rank))
+        self._folder, self._first_rank, self._tracked, self._journal = folder, rank == 0, tracked, journal
+        self._quarantine, self._course = ledgers
+        self._now = Fingerprint(0, 0, 0, 0)
+        self._before: Fingerprint | None = None
+        self._comparing = False
+        self._matched = 0
+        self._probed: list[torch.Tensor] = []
+        self._on_device = False
+        journal.listeners.append(self._hear)
+
+    def start(self, *, resumed: bool) -> None:
+        self._comparing = resumed
+        if not resumed:
+            self._file.clear()
+
+    def _hear(self, event: dict[str, Any]) -> None:
+        if event["event"] in ("inexact", "rolled_back") or event.get("what") in ("settings", "model", "data", "seed"):
+            self.stop_comparing()
+
+    def stop_comparing(self) -> None:
+        """For a run that has left the earlier attempt's course, on purpose or not."""
+        if self._comparing:
+            self._comparing, self._before = False, None
+            self._file.clear()
+
+    def reopen(self) -> None:
+        self._file.close()
+
+    def watch_parameters(self) -> None:
+        """Chooses the last trained parameter of each optimizer."""
+        held = (
+            [one for group in adapter.target.param_groups for one in group["params"]]
+            for adapter in self._tracked.optimizers
+        )
+        self._probed = [trained[-1] for own in held if (trained := [one for one in own if one.requires_grad])]
+        self._on_device = any(not one.is_cpu for one in self._probed)
+
+    def before_body(self, step: int, batches: list[Any]) -> None:
+        samples = (
+            digests.sampled(batches[0]) if len(batches) == 1 else hash(tuple(map(digests.sampled, batches))) % 2**64
+        )
+        self._now = Fingerprint(step, 0, 0, samples)
+        self._before = self._file.read(step) if self._comparing else None
+        if self._before is None and self._matched:
+            self._note_verified()
+        if (before := self._valid_before()) is not None and before.samples != samples:
+            self._report(
+                "the batch differs",
+                "The data depends on something that a resume does not restore, such as the clock, a counter or an "
+                "unseeded generator, or it has changed",
+            )
+        self._write()
+
+    def _valid_before(self) -> Fingerprint | None:
+        """The earlier fingerprint, unless a decision that was made since has changed this step."""
+        if (before := self._before) is None:
+            return None
+        since = [*self._quarantine.records[before.quarantine_lines :], *self._course.records[before.course_lines :]]
+        for record in since:
+            harmless = record.get("kind") == "retry" or record.get("until", record.get("step", 0)) > before.step
+            if not harmless or record.get("kind") in ("rollback", "withdrawn"):
+                self._before = None
+        return self._before
+
+    def _write(self) -> None:
+        if self._before is None:  # else the file has all that this would say, and more
+            self._now.quarantine_lines, self._now.course_lines = (
+                len(self._quarantine.records),
+                len(self._course.records),
+            )
+            self._file.write(self._now)
+
+    def note_pass(self, loss: float, norm: float) -> bool:
+        """Takes the results of the step's first forward and backward pass. Returns whether they are not the old ones."""
+        now = self._now
+        now.loss, now.norm, now.rate = loss, norm, self._rate()
+        now.random = xxhash.xxh32_intdigest(torch.default_generator.get_state().numpy())
+        now.gradient = math.nan if self._on_device else sum(_probe(one.grad) for one in self._probed[:1])
+        return bool(self._difference("loss", "norm", "gradient"))
+
+    def judge_pass(self, *, repeats: bool | None) -> None:
+        """`repeats` says whether the same pass gave the same bits twice, if that was tried."""
+        self._compare_rate()
+        if name := self._difference("loss", "norm", "gradient"):
+            self._judge(name, repeats)
+        self._write()
+
+    def after_body(self, logged_loss: float | None, *, by_hand: bool) -> None:
+        now = self._now
+        if by_hand:
+            now.loss, now.rate = math.nan if logged_loss is None else logged_loss, self._rate()
+        if not self._on_device or (by_hand and now.step % _DEVICE_PROBE_EVERY == 0):  # it waits for the device
+            now.weights = sum(map(_probe, self._probed))
+        if by_hand and not self._difference("loss"):
+            self._compare_rate()
+        if name := self._difference("loss", "weights"):
+            self._judge(name, None)
+        self._matched += self._before is not None
+        self._before = None
+        self._write()
+
+    def _rate(self) -> float:
+        rates = (group.get("lr") for adapter in self._tracked.optimizers for group in adapter.target.param_groups)
+        return math.fsum(float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True))
+
+    def _difference(self, *names: str) -> str:
+        """The first of these numbers that was finite both times, and is not what it was."""
+        if (before := self._valid_before()) is None:
+            return ""
+        pairs = ((name, getattr(before, name), getattr(self._now, name)) for name in names)
+        return next((name for name, old, new in pairs if math.isfinite(old + new) and old != new), "")
+
+    def _compare_rate(self) -> None:
+        if self._difference("rate") and self._before is not None:
+            several = sum(len(adapter.target.param_groups) for adapter in self._tracked.optimizers) > 1
+            self._report(
+                f"the {'sum of the learning rates' if several else 'learning rate'} is {self._now.rate:.9g}, not "
+                f"{self._before.rate:.9g}",
+                "It comes from something that is not tracked, such as a scheduler, a counter or `enumerate`, or it "
+                "was edited. Track that, or use run.position",
+            )
+
+    def _judge(self, name: str, repeats: bool | None) -> None:
+        assert self._before is not None
+        old, new = getattr(self._before, name), getattr(self._now, name)
+        suspect = repeats is False or (self._on_device and not torch.are_deterministic_algorithms_enabled())
+        share = 1.0 if suspect else _WITHOUT_EVIDENCE if repeats is None else 0.0
+        if math.isclose(old, new, rel_tol=share * _ROUNDING[name]):
+            self._blame_kernels()
+            return
+        what = f"{_NAMES[name]} is {new:.9g}, not {old:.9g}" if name in _NAMES else f"the step leaves other {name}"
+        if self._before.random and self._before.random != self._now.random:
+            what += ", and torch's random state differs"
+        self._report(what.replace("other gradient", "other gradients"), _UNTRACKED)
+
+    def _report(self, what: str, cause: str) -> None:
+        step = self._now.step
+        reason = f"step {step:,} has gone another way than before the resume. In it {what}. {cause}"
+        self._journal.inexact(reason, step, own=True, cause="replay")
+        self.stop_comparing()
+
+    def _blame_kernels(self) -> None:
+        """This is said once in a run's life, since every restart would show it again."""
+        told = not self._first_rank
+        with suppress(OSError):
+            told = told or any(event.get("cause") == "kernels" for event in lines.read(self._folder.journal))
+        if not told:
+            self._journal.inexact(
+                f"step {self._now.step:,} differs from its first run, though only by rounding, as it does when "
+                "kernels are not deterministic. Two unbroken runs would then differ as much. For the same bits, call "
+                "torch.use_deterministic_algorithms(True). This is not said again",
+                self._now.step,
+                cause="kernels",
+            )
+        self.stop_comparing()
+
+    def _note_verified(self) -> None:
+        if self._comparing:
+            self._journal.record("verified", step=self._now.step, steps=self._matched)
+        self._matched = 0
+
+    def close(self) -> None:
+        self._file.close()
