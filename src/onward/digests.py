@@ -12,6 +12,17 @@ from torch.nn.parameter import is_lazy
 from onward import nested
 
 _SAMPLED = 256
+_AS_INTEGERS = {
+    dtype: torch.int16 if dtype.itemsize == 2 else torch.int8 if dtype.itemsize == 1 else torch.int32
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and (dtype.itemsize < 4 or dtype is torch.complex32)
+}
+"""NumPy lacks most of the narrow types."""
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """A view of a tensor on the host. `Tensor.numpy` would forbid resizing it for good, which observers do."""
+    return np.from_dlpack(tensor.detach())
 
 
 def _bytes_of(tensor: torch.Tensor) -> Any:
@@ -20,7 +31,7 @@ def _bytes_of(tensor: torch.Tensor) -> Any:
     values = tensor.detach()
     values = values.int_repr() if values.is_quantized else values.to_dense()
     flat = values.cpu().resolve_conj().resolve_neg().contiguous()
-    return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data
+    return as_array(flat.as_strided([flat.numel()], [1]).view(torch.uint8)).data
 
 
 def update(digest: Any, leaf: Any) -> None:
@@ -53,8 +64,8 @@ def sampled(value: Any) -> int:
         if type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.is_cpu and leaf.layout == torch.strided:
             if leaf.is_nested or leaf.is_quantized:
                 continue
-            leaf = leaf.detach().resolve_conj()
-            leaf = (leaf.float() if leaf.is_floating_point() and leaf.element_size() < 4 else leaf).numpy()
+            leaf = leaf.detach().resolve_conj().resolve_neg()
+            leaf = as_array(leaf.view(_AS_INTEGERS.get(leaf.dtype, leaf.dtype)))
         if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
             digest.update(leaf.flat[:: leaf.size // _SAMPLED | 1].tobytes())
             arrays += 1

@@ -166,11 +166,6 @@ class Attributes:
                 break
         return unwrapped(holder) if isinstance(holder, nn.Module) else holder
 
-    def is_set_lazily(self, route: Route) -> bool:
-        """Whether it is a size that a lazy layer has learnt, which must stay with the weights that were made for it."""
-        holder = self._holder(route)
-        return isinstance(holder, nn.Module) and str(route[-1]) in getattr(type(holder), "__constants__", ())
-
     def save_for_undo(self, routes: Iterable[Route]) -> Callable[[], None]:
         """Copies these attributes now, and returns a function that puts them back."""
         saved = []

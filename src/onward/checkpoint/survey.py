@@ -123,11 +123,11 @@ class Survey:
     """Whether to look into other libraries' objects too, which is safe only where nothing is written back."""
     found: dict[Route, Seen] = field(default_factory=dict)
     _entered: set[int] = field(default_factory=set)
-    _package: str = ""
+    _packages: set[str] = field(default_factory=set)
 
     def of(self, root: Any) -> dict[Route, Seen]:
         """What `root` holds, by the attribute names and keys that lead to it."""
-        self._package = package_of(type(root))
+        self._packages.add(package_of(type(root)))
         self._enter(root, (), 0)
         return self.found
 
@@ -135,6 +135,8 @@ class Survey:
         if id(holder) in self._entered or depth > _DEEPEST:
             return
         self._entered.add(id(holder))
+        if isinstance(holder, SOURCES):  # a library's dataset is made of that library's parts
+            self._packages |= {package_of(kind) for kind in type(holder).__mro__}
         if isinstance(holder, nn.Module):
             holder = unwrapped(holder)
             for name, child in holder._modules.items():
@@ -155,7 +157,7 @@ class Survey:
             return True
         if (package := package_of(kind)) in sys.stdlib_module_names or package in ("torch", "onward"):
             return False
-        return self.any_object or callable(value) or package == self._package
+        return self.any_object or callable(value) or package in self._packages
 
     def read(self, value: Any) -> Seen | None:
         """One value, or None if it is no state of this object's."""

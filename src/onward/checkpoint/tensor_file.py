@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import xxhash
 
-from onward import pages
+from onward import digests, pages
 from onward.record.layout import sync_file
 
 DTYPE_CODES = {
@@ -60,7 +60,7 @@ class Contents:
         self.wait()
         yield memoryview(self.head)
         for tensor in self.tensors:
-            yield as_bytes(tensor.cpu()).numpy().data
+            yield digests.as_array(as_bytes(tensor.cpu())).data
 
 
 def blocks(tensors: Mapping[str, torch.Tensor]) -> Contents:

@@ -24,6 +24,7 @@ from onward.checkpoint.adapters.base import (
     StateAdapter,
     TensorAdapter,
     misfit,
+    restore_gradient,
 )
 from onward.checkpoint.adapters.module import ModuleAdapter
 from onward.checkpoint.adapters.optimizer import OptimizerAdapter
@@ -143,6 +144,8 @@ class Tracked:
                     name, adapter.target, lambda: Survey(self._elsewhere, _BESIDE_A_STATE_DICT)
                 )
         self._first_structure = self.structure()
+        self.by_hand = True
+        """Whether the loop has done without `run.step`, which clears the gradients before each use."""
         self.lost: list[str] = []
         """Attributes that the last restore could not put back."""
 
@@ -232,11 +235,17 @@ class Tracked:
         return {
             "tracked": {name: adapter.state() for name, adapter in self.adapters.items()},
             "notes": {name: {"kind": adapter.kind, **adapter.notes()} for name, adapter in self.adapters.items()},
+            "gradients": {name: one.grad for name, one in self._unheld().items() if self.by_hand and one.grad is not None},
             "attributes": self.changes(),
             "structure": self.restructured(),
             "excused": self.excused,
             "random": randomness.capture(),
         }
+
+    def _unheld(self) -> dict[str, torch.Tensor]:
+        """Parameters that no tracked optimizer has. Their gradients add up, and count if the script uses them later."""
+        held = {id(one) for adapter in self.optimizers for group in adapter.target.param_groups for one in group["params"]}
+        return {name: one for name, one in self.parameters().items() if id(one) not in held and not is_lazy(one)}
 
     def strays(self) -> list[str]:
         """Optimizers that train parameters which no tracked object holds."""
@@ -279,6 +288,8 @@ class Tracked:
         self.restore_changes(
             {name: changes[name] for name in changes if name not in opaque}, others="attributes" in stored
         )
+        for name, parameter in self._unheld().items():
+            restore_gradient(parameter, None if name in reshaped else stored.get("gradients", {}).get(name))
         torch.clear_autocast_cache()  # it holds casts of the weights that were just replaced
         self.excused = self.excused | stored["excused"]
         if not entering:

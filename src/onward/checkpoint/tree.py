@@ -98,7 +98,10 @@ class Encoder:
         )
 
     def _collection(self, value: Any, route: Route) -> Any:
-        items = [self.encode(item, (*route, index)) for index, item in enumerate(value)]
+        if len(value) > 100 and set(map(type, value)) == {int} and max(map(abs, value)).bit_length() <= 64:
+            items = list(value)  # such as Python's random state
+        else:
+            items = [self.encode(item, (*route, index)) for index, item in enumerate(value)]
         if isinstance(value, list):
             return items
         if isinstance(value, deque):

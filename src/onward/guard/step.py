@@ -136,7 +136,7 @@ class Guard:
         self._bench.undo.refresh()
         trial = Trial(self._bench, loss_fn, reduction, optimizer.target, self._parameters(optimizer), scaler)
         case = Case(trial, *self._members(batch, split), self._step, call, self._watch.course.limit_at(self._step))
-        optimizer.spent = True
+        optimizer.spent, self._bench.tracked.by_hand = True, False
         if gradients.are_cleared_to_none(optimizer.target):
             optimizer.keeps_gradients = False
         self._bench.pulse.beat(Phase.STEPPING)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from onward import digests, nested
@@ -34,14 +35,32 @@ class _Copy:
         return _held_by((self.table, self.field)) is self.tensor and nested.same(_parts(self.tensor), self.values)
 
     def restore(self) -> None:
-        if self.tensor is None or self.parts:  # a lazy one stays as the pass made it
-            self.table[self.field] = self.tensor
+        self.table[self.field] = self.tensor
         for part, value in zip(_parts(self.tensor), self.values, strict=False):
             if not nested.same(part, value):
                 if part.shape == value.shape and part.dtype == value.dtype and not part.is_sparse:
                     part.detach().copy_(value)
                 else:
                     part.data = value.to(part.device, copy=True)
+
+
+class _Lazy:
+    """A lazy layer before its first pass, which draws its weights. A retry must draw them again, as the same."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer, self._kind, self._attributes = layer, type(layer), dict(vars(layer))
+        self._tables = [(table, dict(table)) for table in self._attributes.values() if isinstance(table, dict)]
+        tensors = [*layer._parameters.values(), *layer._buffers.values()]
+        self._tensors: list[tuple[Any, type]] = [(one, type(one)) for one in tensors if is_lazy(one)]
+
+    def restore(self) -> None:
+        self._layer.__class__ = self._kind
+        for table, items in [(vars(self._layer), self._attributes), *self._tables]:
+            table.clear()
+            table.update(items)
+        for tensor, kind in self._tensors:
+            if not is_lazy(tensor):
+                tensor.grad, tensor.data, tensor.__class__ = None, tensor.data.new_empty(0), kind
 
 
 class Undo:
@@ -62,6 +81,8 @@ class Undo:
         self._parameters: dict[str, Slot] = {}
         self._copies: dict[str, _Copy] = {}
         self._attributes: list[Callable[[], None]] = []
+        self._lazy_layers: list[Any] = []
+        self._lazy: list[_Lazy] = []
         self._audit: tuple[dict[str, _Copy | str], dict[str, dict[Route, tuple[Seen, Any]]]] | None = None
         self.changed: list[str] = []
         """What the last audit found."""
@@ -87,6 +108,7 @@ class Undo:
         }
         ordinary = [layer for layer in layers.values() if not isinstance(layer, torch.jit.ScriptModule)]
         self._tables = [(layer._modules, layer._parameters, layer._buffers) for layer in ordinary]
+        self._lazy_layers = [layer for layer in ordinary if isinstance(layer, LazyModuleMixin)]
         self._buffers, self._parameters = _slots(layers, "_buffers"), _slots(layers, "_parameters")
         for name, adapter in tracked.adapters.items():
             if adapter.kind == "tensor":
@@ -111,6 +133,7 @@ class Undo:
             for values, tensors in alike.values():
                 torch._foreach_copy_(values, tensors)
         self._copies = copies
+        self._lazy = [_Lazy(layer) for layer in self._lazy_layers if "_initialize_hook" in vars(layer)]
         self._attributes = [
             self._tracked.attributes[name].save_for_undo(routes)
             for name, routes in self._changing_attributes.items()
@@ -126,6 +149,8 @@ class Undo:
             copy.restore()
         for undo in self._attributes:
             undo()
+        for layer in self._lazy:
+            layer.restore()
         self.refresh()
         torch.clear_autocast_cache()
 
@@ -168,8 +193,6 @@ class Undo:
                     or (seen.kind is Kind.OBJECT and was.value is not seen.value)
                 )
                 if differs and not any(route[:length] in known for length in range(1, len(route) + 1)):
-                    if watched.is_set_lazily(route):
-                        continue
                     known.add(route)
                     changed.append(spell(name, route))
                     self._attributes.append(watched.undo_to(route, was, copied))

@@ -10,7 +10,7 @@ import ast
 import functools
 import linecache
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -21,7 +21,8 @@ from onward.checkpoint.survey import attributes_of, closure_of, is_users_file
 
 MISSING: Any = object()
 _DEEPEST_CALL = 4
-_HARMLESS = frozenset({"eval", "train", "log", "save", "state_dict", "zero_grad"})
+_CHANGING = ("update", "set", "add", "load")
+"""How the names of methods that change a tracked object tend to begin."""
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 Names = frozenset[str]
@@ -71,12 +72,11 @@ def _functions_in(tree: ast.Module) -> dict[tuple[str, int], Any]:
     }
 
 
-def _within(node: ast.AST) -> Iterable[ast.AST]:
+@functools.lru_cache(maxsize=1 << 14)
+def _within(node: ast.AST) -> tuple[ast.AST, ...]:
     """The nodes of one scope."""
-    for child in ast.iter_child_nodes(node):
-        yield child
-        if not isinstance(child, _SCOPES):
-            yield from _within(child)
+    children = ast.iter_child_nodes(node)
+    return tuple(one for child in children for one in (child, *(() if isinstance(child, _SCOPES) else _within(child))))
 
 
 def _path(node: ast.AST) -> str:
@@ -93,6 +93,7 @@ def _base(node: ast.AST) -> str:
     return _path(node)
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def _stored_in(node: ast.AST) -> Names:
     return Names(
         filter(None, (_path(one) for one in [node, *_within(node)] if isinstance(getattr(one, "ctx", None), ast.Store)))
@@ -135,6 +136,7 @@ class _Analysis:
     hits: int = 0
     """Goes up with each statement that bears on the weights."""
     _jumps_matter: bool = False
+    _read: dict[ast.AST, Names] = field(default_factory=dict)
     _called: dict[tuple[str, bool], tuple[bool, Names]] = field(default_factory=dict)
 
     def block(self, statements: list[ast.stmt], live: Names) -> Names:
@@ -149,17 +151,19 @@ class _Analysis:
             return self._compound(node, live)
         if isinstance(node, ast.Break | ast.Continue | ast.Return):
             value = getattr(node, "value", None)
-            used = value is not None and (self.result_is_used or self._trains(value, live))
-            self.hits += used or self._jumps_matter
-            return live | self.reads(value) if used else live
+            used = [] if value is None else [value] if self.result_is_used else self._effects(value, live)
+            self.hits += bool(used) or self._jumps_matter
+            return live.union(*map(self.reads, used))
         if isinstance(node, ast.FunctionDef):
             return (live - {node.name}) | self.reads(node) if node.name in live else live
         if not isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr) or node.value is None:
             return live
         stored = _stored_in(node)
         targets = [one for one in _within(node) if isinstance(getattr(one, "ctx", None), ast.Store)]
-        if not (any(self._matters(target, live) for target in targets) or self._trains(node.value, live)):
-            return live
+        if not any(self._matters(target, live) for target in targets):
+            calls = self._effects(node.value, live)
+            self.hits += len(calls)
+            return live.union(*map(self.reads, calls))
         self.hits += 1
         if isinstance(node, ast.AugAssign):
             return live | self.reads(node.value) | {_base(node.target)}
@@ -182,7 +186,8 @@ class _Analysis:
             before, heads = Names().union(*(self.block(case.body, live) for case in node.cases)), [node.subject]
         else:
             before, heads = self.block(node.body, live) | self.block(node.orelse, live), [node.test]
-        heads = [head for head in heads if self.hits > hits or self._trains(head, live)]
+        if self.hits == hits:
+            heads = [call for head in heads for call in self._effects(head, live)]
         self.hits += len(heads)
         return before.union(*map(self.reads, heads))
 
@@ -211,28 +216,30 @@ class _Analysis:
             return True
         return not isinstance(target, ast.Name) and self.is_trained(resolve(base, self.variables, self.is_trained))
 
-    def _trains(self, expression: ast.AST, live: Names) -> bool:
-        """Whether one of its calls steps, or changes a tracked object or a live variable."""
-        for call in (node for node in [expression, *_within(expression)] if isinstance(node, ast.Call)):
-            method = call.func.attr if isinstance(call.func, ast.Attribute) else ""
-            owner = _base(call.func.value) if isinstance(call.func, ast.Attribute) else ""
-            value = resolve(owner, self.variables, self.is_trained)
-            if method == "backward" or (method == "step" and value is MISSING):
-                return True
-            if self.is_trained(value):
-                if method == "step" or (call is expression and method not in _HARMLESS and method.endswith("_")):
-                    return True
-                if call is expression and method.startswith(("update", "set", "add", "load")):
-                    return True
-            elif function := self._function(_path(call.func)):
-                changed = {f"{owner}.{name}" for name in function.__code__.co_names} if owner else set()
-                if self._needs(_path(call.func), used=False)[0] or any(_is_under(a, b) for a in live for b in changed):
-                    return True
-            elif owner and not isinstance(value, ModuleType) and any(_is_under(name, owner) for name in live):
-                return True
-        return False
+    def _effects(self, expression: ast.AST, live: Names) -> list[ast.Call]:
+        """Its calls that step, or that change a tracked object or a live variable."""
+        calls = (node for node in [expression, *_within(expression)] if isinstance(node, ast.Call))
+        return [call for call in calls if self._has_effect(call, live, alone=call is expression)]
+
+    def _has_effect(self, call: ast.Call, live: Names, *, alone: bool) -> bool:
+        method = call.func.attr if isinstance(call.func, ast.Attribute) else ""
+        owner = _base(call.func.value) if isinstance(call.func, ast.Attribute) else ""
+        value = resolve(owner, self.variables, self.is_trained)
+        if method == "backward" or (method == "step" and (value is MISSING or self.is_trained(value))):
+            return True
+        if self.is_trained(value):
+            return alone and (method.endswith("_") or method.startswith(_CHANGING))
+        if function := self._function(_path(call.func)):
+            changed = {f"{owner}.{name}" for name in function.__code__.co_names} if owner else set()
+            return self._needs(_path(call.func), used=False)[0] or any(_is_under(a, b) for a in live for b in changed)
+        return bool(owner) and not isinstance(value, ModuleType) and any(_is_under(name, owner) for name in live)
 
     def reads(self, node: Any) -> Names:
+        if node not in self._read:
+            self._read[node] = self._reads(node)
+        return self._read[node]
+
+    def _reads(self, node: Any) -> Names:
         if path := _path(node):
             if not isinstance(node.ctx, ast.Load):
                 return Names()

@@ -77,11 +77,13 @@ class Lookout:
             self._expected = []
 
     def after_step(self, step: int) -> None:
-        """It looks after a pass's steps 1, 2, 8, 64 and so on, which costs ever less of the time."""
+        """It looks after a pass's first two steps, and then ever more rarely."""
         if self._steps_in_pass is not None:
             self._steps_in_pass += 1
-            if self._steps_in_pass in (1, 2, 8, 64, 512, 4096):
+            if self._steps_in_pass in (1, 2, 8, 64, 512) or self._steps_in_pass % 4096 == 0:
                 self.look(step)
+                if self._steps_in_pass > 2:
+                    self.variables.look_for_helpers()
 
     def look(self, step: int, *, variables: bool = True) -> None:
         """For a safe point inside a pass. It is also called before each checkpoint."""
@@ -127,8 +129,6 @@ class Lookout:
 
     def state(self, cursor: Cursor) -> dict[str, Any]:
         self.look(cursor.step)
-        if self._steps_in_pass:
-            self.variables.look_for_helpers()
         scratch = {spell(name, route) for name, one in self._tracked.attributes.items() for route in one.scratch}
         return {
             "opening": self.sources.opening if cursor.bookmark is not None else None,

@@ -230,7 +230,7 @@ class Variables:
         """Refuses to step a tracked optimizer once the script has put another in its place."""
         for running, name, tracked in self._optimizers:
             now = liveness.resolve(name, running.variables())
-            if now is not tracked and isinstance(now, Optimizer) and id(now) not in self._covered:
+            if now is not tracked and isinstance(now, Optimizer) and id(now) not in running.covered:
                 raise UsageError(
                     f"The loop has built a new `{name}`, and run.step would step the old one, which is the one that "
                     f"is tracked. {_REBUILT}"

@@ -172,6 +172,11 @@ class TensorAdapter(Adapter):
             yield self.name, self.target, True
 
 
+def restore_gradient(parameter: torch.Tensor, stored: Any) -> None:
+    gradient = shards.laid_out_like(stored, parameter)
+    parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+
+
 def misfit(stored: Any, live: Any) -> str:
     if not isinstance(stored, torch.Tensor | shards.Sharded) or not isinstance(live, torch.Tensor):
         return ""

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from onward import digests, nested
 from onward.checkpoint import shards
 from onward.checkpoint.adapters import wrapped_optimizers
-from onward.checkpoint.adapters.base import Editable, misfit
+from onward.checkpoint.adapters.base import Editable, misfit, restore_gradient
 from onward.checkpoint.edits import Edit, carry_into_group
 from onward.checkpoint.foreign import Packer, has_code
 from onward.checkpoint.tree import revive
@@ -246,9 +246,7 @@ class OptimizerAdapter(Editable):
         self.return_to(notes["mark"], [], entering=entering)  # loading has overwritten the script's edits
         for name, parameter in self._parameters.items():
             if name in self.declared:
-                gradient = notes["gradients"].get(name) if name not in notes.get("reshaped", ()) else None
-                gradient = shards.laid_out_like(gradient, parameter)
-                parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+                restore_gradient(parameter, None if name in notes["reshaped"] else notes["gradients"].get(name))
         self.spent = False
         vars(self.target)["_opt_called"] = True  # else a scheduler warns that it was stepped before its optimizer
 
@@ -265,7 +263,7 @@ class OptimizerAdapter(Editable):
                 optimizer.state.clear()  # frees the device's memory before the copy arrives
             if by_name is not None:
                 by_name = {name: one for name, one in by_name.items() if name not in unfit}
-                self._load_own(self._rearranged(state, by_name), copy=not stock)
+                self._load_own(self._rearranged(state, by_name, stored_members), copy=not stock)
             elif same_order and not unfit and not notes.get("partitions"):
                 self._load_own(state, copy=True)
         inside = notes.get("inside") or {"": {"state": by_name or {}, "partial": not stock}}
@@ -276,13 +274,13 @@ class OptimizerAdapter(Editable):
         live = self.target.state_dict() if has_code(state) else None
         self.target.load_state_dict(self._packer.unpack(revive(state) if copy else state, live))
 
-    def _rearranged(self, state: Any, by_name: dict[str, Any]) -> Any:
+    def _rearranged(self, state: Any, by_name: dict[str, Any], members: list[list[str]]) -> Any:
         """A state in torch's layout, for the groups that the optimizer has now."""
         states, groups = {key: one for key, one in state["state"].items() if not isinstance(key, int)}, []
         count = itertools.count()
         for group, number in zip(self.target.param_groups, self.order, strict=True):
             indices = [next(count) for _ in group["params"]]
-            known = any(name in by_name for name in self._members(group)) and number < len(state["param_groups"])
+            known = number < len(members) and not set(members[number]).isdisjoint(self._members(group))
             settings = self._packer.pack(group) | (state["param_groups"][number] if known else {})
             groups.append(settings | {key: group[key] for key in group.keys() & _MEMBERSHIP} | {"params": indices})
             for index, parameter, name in zip(indices, group["params"], self._members(group), strict=True):

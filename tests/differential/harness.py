@@ -1,0 +1,247 @@
+"""Drawing a script and a fault plan from a seed, holding it to the two oracles, and shrinking what fails."""
+
+import gc
+import itertools
+import json
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from training import events, flip_bit
+
+import onward
+from differential import models, script, sources
+
+_PATIENCE = 90
+_MOST_ATTEMPTS = 8
+_MAP_STYLE = (
+    "shuffled",
+    "broken file",
+    "subset",
+    "weighted",
+    "reshuffling sampler",
+    "sampler with a state",
+    "datasets",
+)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The defaults are what a failure shrinks towards."""
+
+    model: str = "plain"
+    library: str = "torch"
+    optimizer: str = "SGD"
+    schedule: str = "none"
+    per_step: bool = False
+    precision: str = "float32"
+    source: str = "list"
+    loop: str = "epochs"
+    habit: str = "none"
+    clip: bool = False
+    saves_in_tail: bool = False
+    workers: int = 0
+    ranks: int = 1
+    every: int = 1
+    faults: tuple = ()
+
+    @classmethod
+    def of(cls, seed):
+        chance, optimizers = random.Random(seed), models.optimizers()
+        library = chance.choices(list(optimizers), [4, 5, 2, 1, 1, 2])[0]
+        optimizer, source = chance.choice(sorted(optimizers[library])), chance.choice(list(sources.SOURCES))
+        ranks = 2 if optimizer == "ZeRO" or (chance.random() < 0.12 and "accelerate" not in source) else 1
+        loop, places = chance.choice(script.LOOPS), ["before", "after", "after", "head", "tail"]
+        kinds = [kind for kind in script.FAULTS if kind != "raise" or loop not in ("by hand", "accumulating")]
+        habit, schedule = chance.choice(script.HABITS), chance.choice(list(models.SCHEDULES))
+        if habit == "unfreezing" or optimizer == "ScheduleFree":  # torch's schedulers refuse both
+            schedule = "none"
+        return cls(
+            chance.choice(list(models.MODELS)), library, optimizer, schedule,
+            chance.random() < 0.5, chance.choices(script.PRECISIONS, [5, 1, 1, 2, 3])[0], source, loop,
+            habit, chance.random() < 0.5, chance.random() < 0.4, chance.choice([0, 0, 1, 2]),
+            ranks, chance.choice([1, 2, 2, 3, 5, 1000]),
+            tuple(
+                (chance.choice(kinds) if number else "kill", chance.randrange(14 // ranks), chance.choice(places), chance.randrange(ranks))
+                for number in range(chance.randint(1, 4))
+            ),
+        )  # fmt: skip
+
+    def __str__(self):
+        chosen = [
+            f"{one.name}={getattr(self, one.name)!r}" for one in fields(self) if getattr(self, one.name) != one.default
+        ]
+        return f"Draw({', '.join(chosen)})"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: str
+    """One of "exact", "announced" and "wrong", or "invalid" if plain PyTorch cannot train the draw either."""
+    why: str = ""
+
+
+@contextmanager
+def _inside(folder):
+    before = os.getcwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)
+
+
+def warm_up():
+    """Everything is imported once, here, and each attempt is forked."""
+    warnings.simplefilter("ignore")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    for name in ("accelerate", "datasets", "lhotse.dataset", "torchdata.stateful_dataloader", "webdataset", "filelock"):
+        __import__(name)
+    models.optimizers()
+    torch.compiler.set_stance("force_eager")  # torchao compiles its steps, which takes minutes
+    with tempfile.TemporaryDirectory() as folder, _inside(folder):
+        for number, (source, model) in enumerate(zip(sources.SOURCES, itertools.cycle(models.MODELS))):
+            if "accelerate" not in source:  # which keeps a state for the whole process
+                script.train(Draw(model, source=source), f"warm-{number}", 0, 0, ())
+    gc.freeze()  # or each child would copy every page that the collector looks at
+
+
+def _rank(draw, folder, rank, workers, faults, meeting):
+    os.setsid()
+    log = os.open(f"{folder or 'plain'}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1), os.dup2(log, 2)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if draw.ranks > 1:
+        dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=draw.ranks)
+    try:
+        script.train(draw, folder, rank, workers, faults)
+    except onward.Halt as halt:
+        print(halt, flush=True)
+        os._exit(3)
+    except Exception:
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(1)
+
+
+def _attempt(draw, folder, workers, faults=()):
+    """Returns the ranks' exit codes."""
+    meeting = Path(f"meeting-{time.monotonic_ns()}").absolute()
+    ranks = [
+        multiprocessing.Process(target=_rank, args=(draw, folder, rank, workers, faults, meeting))
+        for rank in range(draw.ranks)
+    ]
+    for rank in ranks:
+        rank.start()
+    deadline = time.monotonic() + _PATIENCE
+    while None in (codes := [rank.exitcode for rank in ranks]) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    for rank in ranks:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(rank.pid, signal.SIGKILL)
+        rank.join()
+    return codes
+
+
+def _results(draw, name):
+    return [json.loads(Path(f"{name}-{rank}.json").read_text()) for rank in range(draw.ranks)]
+
+
+def _said(folder, *kinds):
+    """An untracked variable counts only once the journal has said that the run is not exact."""
+    return [str(event.get("message")) for event in events(folder) if event["event"] in kinds]
+
+
+def _last_words(name):
+    return Path(f"{name}.log").read_text(errors="replace")[-1500:]
+
+
+def _unlike(draw, left, right):
+    pairs = zip(_results(draw, left), _results(draw, right), strict=True)
+    return [name for ours, theirs in pairs for name in ours | theirs if ours.get(name) != theirs.get(name)]
+
+
+def _disturb(draw):
+    """Runs the script again and again, as a supervisor or a user would. Returns the last exit codes."""
+    for attempt in range(_MOST_ATTEMPTS):
+        struck = len(list(Path().glob("struck-*")))
+        workers = (draw.workers + attempt) % 3 if draw.source in _MAP_STYLE else draw.workers
+        codes = _attempt(draw, "disturbed", workers, draw.faults)
+        saved = sorted(Path("disturbed/checkpoints").glob("step-*"))
+        if Path("flip").exists() and len(saved) > 1:
+            flip_bit(saved[-1] / "state.safetensors")
+        Path("flip").unlink(missing_ok=True)
+        asked_to = 3 in codes and "Run the same command again" in _last_words("disturbed")[-300:]
+        if not any(codes) or None in codes or not (asked_to or struck < len(list(Path().glob("struck-*")))):
+            break
+    return codes
+
+
+def _judge(draw):
+    healthy = _attempt(draw, "healthy", draw.workers)
+    if any(code != 0 for code in _attempt(draw, None, 0)) or not all(one["finite"] for one in _results(draw, "plain")):
+        return Verdict("invalid", _last_words("plain"))
+    if any(code != 0 for code in healthy):
+        return Verdict("announced" if 3 in healthy else "wrong", f"The healthy run failed:\n{_last_words('healthy')}")
+    if unlike := _unlike(draw, "plain", "healthy"):
+        said = _said("healthy", "inexact", "skipped", "rolled_back", "transient")
+        return Verdict(
+            "announced" if said else "wrong", f"The healthy run is not the plain loop in {unlike[:3]}. {said}"
+        )
+    if set(codes := _disturb(draw)) != {0}:
+        return Verdict("announced" if 3 in codes else "wrong", f"It exited {codes}:\n{_last_words('disturbed')}")
+    if not (unlike := _unlike(draw, "healthy", "disturbed")):
+        return Verdict("exact", " ".join(_said("disturbed", "inexact")))
+    said = _said("disturbed", "inexact", "skipped") + [
+        one["message"] for one in events("disturbed") if one.get("skipped")
+    ]
+    return Verdict("announced" if said else "wrong", f"The disturbed run differs in {unlike[:3]}. {said[:1]}")
+
+
+def judge(draw, keep=None):
+    """`keep` is a folder to work in and leave behind."""
+    memory = "/dev/shm" if os.path.isdir("/dev/shm") else None
+    with tempfile.TemporaryDirectory(prefix="differential-", dir=memory) as folder, _inside(keep or folder):
+        return _judge(draw)
+
+
+def shrink(draw, kind="wrong"):
+    """The simplest draw nearby that gets the same verdict."""
+    for fault in draw.faults:
+        if judge(simpler := replace(draw, faults=tuple(one for one in draw.faults if one is not fault))).kind == kind:
+            draw = simpler
+    for field in fields(draw):
+        changes = {field.name: field.default} | ({"library": "torch"} if field.name == "optimizer" else {})
+        if field.name == "ranks":
+            changes["faults"] = tuple((*fault[:3], 0) for fault in draw.faults)
+        simpler = replace(draw, **changes)
+        if field.name not in ("library", "faults") and simpler != draw and judge(simpler).kind == kind:
+            draw = simpler
+    return draw
+
+
+def run(seeds, *, shrinks=True, verbose=False):
+    """Prints each wrong draw with its seed. Returns the verdicts by seed."""
+    warm_up()
+    verdicts = {}
+    for seed in seeds:
+        verdict = verdicts[seed] = judge(draw := Draw.of(seed))
+        if verdict.kind == "wrong":
+            draw = shrink(draw) if shrinks else draw
+            print(f"Seed {seed} is wrong: {draw}\n{judge(draw).why or verdict.why}", flush=True)
+        elif verbose:
+            print(f"Seed {seed} is {verdict.kind}: {draw} {verdict.why[-400:]!r}", flush=True)
+    return verdicts
