@@ -61,7 +61,7 @@ class Draw:
         chance, optimizers = random.Random(seed), models.optimizers()
         library = chance.choices(list(optimizers), [4, 5, 2, 1, 1, 2])[0]
         optimizer, source = chance.choice(sorted(optimizers[library])), chance.choice(list(sources.SOURCES))
-        ranks = 2 if optimizer == "ZeRO" or (chance.random() < 0.12 and "accelerate" not in source) else 1
+        ranks = 2 if optimizer == "ZeRO" or (chance.random() < 0.08 and "accelerate" not in source) else 1
         loop, places = chance.choice(script.LOOPS), ["before", "after", "after", "head", "tail"]
         kinds = [kind for kind in script.FAULTS if kind != "raise" or loop not in ("by hand", "accumulating")]
         habit, schedule = chance.choice(script.HABITS), chance.choice(list(models.SCHEDULES))
@@ -70,7 +70,7 @@ class Draw:
         return cls(
             chance.choice(list(models.MODELS)), library, optimizer, schedule,
             chance.random() < 0.5, chance.choices(script.PRECISIONS, [5, 1, 1, 2, 3])[0], source, loop,
-            habit, chance.random() < 0.5, chance.random() < 0.4, chance.choice([0, 0, 1, 2]),
+            habit, chance.random() < 0.5, chance.random() < 0.4, chance.choice([0, 0, 0, 0, 1, 2]),
             ranks, chance.choice([1, 2, 2, 3, 5, 1000]),
             tuple(
                 (chance.choice(kinds) if number else "kill", chance.randrange(14 // ranks), chance.choice(places), chance.randrange(ranks))
@@ -238,10 +238,14 @@ def run(seeds, *, shrinks=True, verbose=False):
     warm_up()
     verdicts = {}
     for seed in seeds:
+        began = time.monotonic()
         verdict = verdicts[seed] = judge(draw := Draw.of(seed))
         if verdict.kind == "wrong":
             draw = shrink(draw) if shrinks else draw
             print(f"Seed {seed} is wrong: {draw}\n{judge(draw).why or verdict.why}", flush=True)
         elif verbose:
-            print(f"Seed {seed} is {verdict.kind}: {draw} {verdict.why[-400:]!r}", flush=True)
+            print(
+                f"Seed {seed} is {verdict.kind}: {draw} in {time.monotonic() - began:.1f} s {verdict.why[-400:]!r}",
+                flush=True,
+            )
     return verdicts

@@ -202,6 +202,8 @@ def optimizers():
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     timm = import_timm()
+    # These need a Hessian, a model or groups of their own, which the plain loop does not give them either.
+    special = re.compile("hessian|sophiah|lbfgs|muon|adago|lomo|demo|adammini|bsam")
     stock = (
         "Adam",
         "AdamW",
@@ -227,7 +229,9 @@ def optimizers():
             "ZeRO": lambda p, lr: ZeroRedundancyOptimizer(p, optim.Adam, lr=lr),
             "sharing": Sharing,
         },
-        "pytorch_optimizer": {name: third.load_optimizer(name) for name in third.get_supported_optimizers()},
+        "pytorch_optimizer": {
+            name: third.load_optimizer(name) for name in third.get_supported_optimizers() if not special.search(name)
+        },
         "timm": {name: getattr(timm.optim, name) for name in timms} | {"Kron": timm.optim.kron.Kron},
         "schedulefree": {name: getattr(schedulefree, name) for name in frees},
         "torchao": {name: getattr(ao, name) for name in ("AdamW8bit", "AdamW4bit", "AdamWFp8", "Adam8bit", "_AdamW")},
@@ -236,7 +240,7 @@ def optimizers():
             "Lookahead": lambda p, lr: third.Lookahead(optim.SGD(p, lr, momentum=0.9), k=3),
             "OrthoGrad": lambda p, lr: third.OrthoGrad(optim.Adam(p, lr)),
             "TRAC": lambda p, lr: third.TRAC(optim.Adam(p, lr)),
-            "ScheduleFree": lambda p, lr: schedulefree.ScheduleFreeWrapper(optim.RMSprop(p, lr)),
+            "ScheduleFree": lambda p, lr: third.ScheduleFreeWrapper(optim.SGD(p, lr)),
             "GaLore": lambda p, lr: third.GaLore(p, lr, rank=4, update_proj_gap=4, scale=1.0, projection_type="std"),
         },
     }

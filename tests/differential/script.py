@@ -201,7 +201,9 @@ def train(draw, folder, rank, workers, faults):
         batches = torch.load(f"batches-{rank}.pt", weights_only=False) if os.path.exists(f"batches-{rank}.pt") else None
         context = contextlib.nullcontext(PlainRun(batches or made_up_passes(draw), optimizer, scaler, network))
     else:
-        context = onward.Run(folder, tracked | {"state": state}, every=draw.every if folder == "disturbed" else 1000, progress=False)
+        context = onward.Run(
+            folder, tracked | {"state": state}, every=draw.every if folder == "disturbed" else 1000, progress=False
+        )
     with context as run:
         if draw.loop == "steps" or draw.source == "function":
             getattr(optimizer, "train", lambda: None)()

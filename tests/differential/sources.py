@@ -152,7 +152,7 @@ class Cuts(data.Dataset):
 def _lhotse(rank, world, kind, **options):
     import lhotse
 
-    cuts = lhotse.CutSet(lhotse.MonoCut(str(index), 0, 1 + index % 2 / 10, 0) for index in range(SIZE))
+    cuts = lhotse.CutSet([lhotse.MonoCut(str(index), 0, 1 + index % 2 / 10, 0) for index in range(SIZE)])
     sampler = getattr(lhotse.dataset, kind)(cuts, max_cuts=BATCH, shuffle=True, rank=rank, world_size=world)
     return data.DataLoader(Cuts(), batch_size=None, sampler=sampler, **options)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
@@ -17,7 +18,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from onward import nested, randomness
+from onward import digests, nested, randomness
 from onward.checkpoint.adapters.wrappers import unwrapped
 from onward.checkpoint.survey import Kind, Route, Seen, Survey, attributes_of, spell
 from onward.checkpoint.tree import revive
@@ -25,7 +26,8 @@ from onward.checkpoint.tree import revive
 Changes = dict[Route, tuple[str, Any, str]]
 """For each place: how it changed, the new value, and that value's digest."""
 
-SET, FILLED, DRAWN, REPLACED, DELETED, LEFT_OUT = "set", "filled", "drawn", "replaced", "deleted", "left out"
+SET, FILLED, DRAWN, DELETED = "set", "filled", "drawn", "deleted"
+REORDERED, REPLACED, LEFT_OUT = "reordered", "replaced", "left out"
 _COPIED = 1 << 24
 """The first value of a larger attribute is not kept, so a rollback to before its first change cannot be exact."""
 _ABSENT: Any = object()
@@ -44,7 +46,8 @@ class Attributes:
         self.scratch: set[Route] = set()
         """Objects that have so far been made anew at every step."""
         self.inherited = id(root) in _CHANGED_BY_EARLIER_RUN
-        self._first = self._last = self.read()
+        self._first = self._last = (first_survey := survey()).of(root)
+        self._originals = first_survey.entered
         self._copies = {route: copy_of(seen) for route, seen in self._first.items() if seen.size <= _COPIED}
         for route, (first, copied, left) in _CHANGED_BY_EARLIER_RUN.pop(id(root), {}).items():
             if route in self._last and self._last[route].digest == left:
@@ -53,6 +56,23 @@ class Attributes:
 
     def read(self) -> dict[Route, Seen]:
         return self._survey().of(self.root)
+
+    def _order(self, route: Route, seen: Seen) -> np.ndarray | None:
+        """If a list of objects has only been shuffled, where each of them first stood. Empty if it has not been."""
+        items = self._copies.get(route)
+        if seen.kind is not Kind.OBJECT or type(seen.value) is not list or type(items) is not list:
+            return None
+        if len(items) != len(seen.value):
+            return None
+        if all(map(operator.is_, items, seen.value)):
+            return np.empty(0, np.int64)
+        places = {id(item): place for place, item in enumerate(items)}
+        order = np.fromiter((places.get(id(item), -1) for item in seen.value), np.int64, len(items))
+        return order if order.min() >= 0 else None
+
+    def _shuffled(self, now: dict[Route, Seen]) -> dict[Route, np.ndarray]:
+        orders = ((route, self._order(route, seen)) for route, seen in now.items() if type(seen.value) is list)
+        return {route: order for route, order in orders if order is not None and len(order)}
 
     def as_set_up(self) -> dict[Route, Seen]:
         return self._first
@@ -67,10 +87,11 @@ class Attributes:
 
     def changes(self, *, copied: bool = False, largest: float = float("inf")) -> Changes:
         """Unless `copied`, the values are the live ones."""
-        now, found = self.read(), Changes()
+        shuffled = self._shuffled(now := self.read())
+        found: Changes = {route: (REORDERED, order, digests.of(order)) for route, order in shuffled.items()}
         for route, seen in now.items():
             first = self._first.get(route)
-            if not _differs(first, seen) or self._is_ignored(route):
+            if not _differs(first, seen) or self._is_ignored(route) or _is_within(route, shuffled):
                 continue
             if seen.kind is Kind.OBJECT:
                 found[route] = REPLACED, None, seen.digest
@@ -82,7 +103,9 @@ class Attributes:
                 how = FILLED if first is not None and first.value is seen.value else SET
                 found[route] = how, nested.clone(seen.value) if copied else seen.value, seen.digest
         gone = (route for route, seen in self._first.items() if route not in now and seen.kind is Kind.DATA)
-        return found | {route: (DELETED, None, "") for route in gone if self._is_deleted(route)}
+        return found | {
+            route: (DELETED, None, "") for route in gone if not _is_within(route, shuffled) and self._is_deleted(route)
+        }
 
     def _is_ignored(self, route: Route) -> bool:
         return _is_within(route, self.ignored) or _is_within(route, self.scratch)
@@ -94,7 +117,10 @@ class Attributes:
     def unstorable(self) -> dict[Route, Any]:
         """The objects that have taken the place of others, where no checkpoint could bring them back."""
         found: dict[Route, Any] = {}
-        for route, seen in self.read().items():
+        shuffled = self._shuffled(now := self.read())
+        for route, seen in now.items():
+            if _is_within(route, shuffled):
+                continue
             first = self._first.get(route)
             new = seen.kind is not Kind.DATA and (first is None or first.kind is not seen.kind)
             other = first is not None and seen.kind is Kind.OBJECT and first.digest != seen.digest
@@ -105,50 +131,67 @@ class Attributes:
     def restore(self, changes: Changes) -> list[str]:
         """Leaves the object as it was set up, but for these changes. Returns what could not be put back."""
         now, lost = self.read(), []
+        if self._reorder(now, changes):
+            now = self.read()
+        done = {route for route, change in changes.items() if change[0] == REORDERED}
         for route in [*self._first, *(route for route in now if route not in self._first)]:
-            stray = route not in changes and _differs(self._first.get(route), now.get(route))
-            if stray and not self._is_ignored(route) and not self._revert(route, now.get(route), changes):
+            if route in changes or _is_within(route, done) or self._is_ignored(route):
+                continue
+            if _differs(self._first.get(route), now.get(route)) and not self._revert(route, changes):
                 lost.append(route)
         missing: set[Route] = set()  # objects that the script has yet to make, which `unstorable` has named
         for route, change in changes.items():
-            if not _is_within(route, missing) and not self._apply(route, *change):
+            if not _is_within(route, missing) and not self._apply(route, changes):
                 missing.add(route) if change[0] in (REPLACED, DRAWN) else lost.append(route)
         self._last = self.read()
         return [spell(self.name, route) for route in lost]
 
-    def _revert(self, route: Route, seen: Seen | None, changes: Changes) -> bool:
+    def _reorder(self, now: dict[Route, Seen], changes: Changes) -> bool:
+        """Returns whether a list was put in another order."""
+        orders = dict.fromkeys(self._shuffled(now).keys() - changes.keys())
+        orders |= {route: order for route, (how, order, _) in changes.items() if how == REORDERED and route in now}
+        for route, order in orders.items():
+            live, items = now[route].value, self._copies.get(route)
+            if type(live) is list and type(items) is list and (order is None or len(order) == len(items)):
+                live[:] = items if order is None else [items[place] for place in order.tolist()]
+        return bool(orders)
+
+    def _revert(self, route: Route, changes: Changes) -> bool:
         first, holder = self._first.get(route), self._holder(route)
-        if holder is _ABSENT or (seen is None and _is_within(route[:-1], changes)):
+        live = _ABSENT if holder is _ABSENT else _get(holder, route[-1])
+        seen = None if live is _ABSENT else self._survey().read(live)  # putting its holder back may have done it
+        if holder is _ABSENT or not _differs(first, seen):
             return True
         if first is None:
-            if seen is not None and seen.kind is Kind.DATA and not isinstance(holder, list | tuple | deque):
+            at_home = self._originals.get(id(holder), (None, None))[1] == route[:-1] or isinstance(holder, nn.Module)
+            if at_home and seen is not None and seen.kind is Kind.DATA and not isinstance(holder, list | tuple | deque):
                 _remove(holder, route[-1])
             return True
-        if seen is None and _get(holder, route[-1]) is not _ABSENT:  # it has become a parameter or a module
-            return True
-        _put(holder, route[-1], first.value)
+        if seen is None and (live is not _ABSENT or _is_within(route[:-1], changes)):
+            return True  # it has become a parameter, or its holder is of another kind
+        _put(self._own_holder(route, changes), route[-1], first.value)
         again = self._survey().read(first.value)
         if again is None or again.digest == first.digest:
             return True
         copied = self._copies.get(route, _ABSENT)
-        return copied is not _ABSENT and first.kind is not Kind.OBJECT and fill(first.value, nested.clone(copied))
+        if first.kind is Kind.OBJECT:  # a list's items can be put back, and a table's new keys do no harm
+            if type(copied) is list:
+                first.value[:] = copied
+            return True
+        return copied is not _ABSENT and fill(first.value, nested.clone(copied))
 
-    def _apply(self, route: Route, how: str, value: Any, digest: str) -> bool:
-        holder, key, first = self._holder(route), route[-1], self._first.get(route)
+    def _apply(self, route: Route, changes: Changes) -> bool:
+        (how, value, digest), holder, key = changes[route], self._holder(route), route[-1]
         if holder is _ABSENT or how == LEFT_OUT:
             return how == LEFT_OUT
-        live = _get(holder, key)
+        live, first = _get(holder, key), self._first.get(route)
         seen = None if live is _ABSENT else self._survey().read(live)
         if how == DELETED:
-            _remove(holder, key)
+            _remove(self._own_holder(route, changes), key)
         elif how == REPLACED:
-            if seen is None or seen.digest != digest:
-                return False
-            if first is not None and live is first.value:  # the script may still use that one as it is
-                if isinstance(live, torch.Tensor | np.ndarray):
-                    return False
-                with suppress(Exception):
-                    _put(holder, key, copy.copy(live))
+            return seen is not None and seen.digest == digest
+        elif how == REORDERED:
+            return seen is not None and np.array_equal(self._order(route, seen), value)  # type: ignore[arg-type]
         elif how == DRAWN:
             return seen is not None and seen.kind is Kind.GENERATOR and fill(live, revive(value))
         elif seen is None and live is not _ABSENT:  # it is still a parameter: the model has yet to be changed
@@ -156,8 +199,23 @@ class Attributes:
         elif seen is None or seen.digest != digest:
             value = revive(value)
             filled = how == FILLED and first is not None and fill(first.value, value)
-            return _put(holder, key, first.value if filled and first else value)
+            return _put(self._own_holder(route, changes), key, first.value if filled and first else value)
         return True
+
+    def _own_holder(self, route: Route, changes: Changes) -> Any:
+        """The holder, to write into. One of the script's first objects that only stands in for another is copied."""
+        holder = self.root
+        for length, key in enumerate(route[:-1], 1):
+            child, place = _get(holder, key), route[:length]
+            home = self._originals.get(id(child), (None, None))[1]
+            # A container that has only grown is still the same object.
+            first, change = self._first.get(place), changes.get(place, ("", None, ""))
+            replaced = change[0] == REPLACED and first is not None and first.digest == change[2]
+            if home is not None and (home != place or replaced) and not isinstance(child, nn.Module):
+                with suppress(Exception):
+                    _put(holder, key, copy.copy(child))
+            holder = _get(holder, key)
+        return unwrapped(holder) if isinstance(holder, nn.Module) else holder
 
     def _holder(self, route: Route) -> Any:
         holder = self.root
@@ -217,7 +275,9 @@ def _differs(first: Seen | None, now: Seen | None) -> bool:
 def copy_of(seen: Seen) -> Any:
     if seen.kind is Kind.GENERATOR:
         return randomness.state_of(seen.value)
-    return nested.clone(seen.value) if seen.kind is Kind.DATA else None
+    if seen.kind is Kind.OBJECT:
+        return list(seen.value) if type(seen.value) is list else None
+    return nested.clone(seen.value)
 
 
 def fill(target: Any, value: Any) -> bool:

@@ -35,6 +35,7 @@ _BAGS = (types.SimpleNamespace, argparse.Namespace, State)
 _NOT_STATE = (type, types.ModuleType, weakref.ref, nn.Parameter)
 _TORCH_OWN = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"})
 _OPTIMIZER_OWN = frozenset({"state", "param_groups", "defaults", "_opt_called", "step", "add_param_group"})
+_OF_A_LOADER = frozenset({"dataset", "sampler", "batch_sampler", "collate_fn", "base_dataloader"})
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
 
 
@@ -122,7 +123,8 @@ class Survey:
     any_object: bool = False
     """Whether to look into other libraries' objects too, which is safe only where nothing is written back."""
     found: dict[Route, Seen] = field(default_factory=dict)
-    _entered: set[int] = field(default_factory=set)
+    entered: dict[int, tuple[Any, Route]] = field(default_factory=dict)
+    """The objects that were looked into, by id, each with the first route that led to it."""
     _packages: set[str] = field(default_factory=set)
 
     def of(self, root: Any) -> dict[Route, Seen]:
@@ -132,9 +134,9 @@ class Survey:
         return self.found
 
     def _enter(self, holder: Any, route: Route, depth: int) -> None:
-        if id(holder) in self._entered or depth > _DEEPEST:
+        if id(holder) in self.entered or depth > _DEEPEST:
             return
-        self._entered.add(id(holder))
+        self.entered[id(holder)] = holder, route
         if isinstance(holder, SOURCES):  # a library's dataset is made of that library's parts
             self._packages |= {package_of(kind) for kind in type(holder).__mro__}
         if isinstance(holder, nn.Module):
@@ -225,6 +227,8 @@ def _items_of(holder: Any) -> Iterator[tuple[Any, Any]]:
         yield from ((key, value) for key, value in list(holder.items()) if type(key) in nested.ATOMS)
     elif type(holder) in (list, tuple, deque):
         yield from enumerate(list(holder))
+    elif isinstance(holder, DataLoader) and not is_users_class(type(holder)):  # the rest is its iterator's business
+        yield from ((name, value) for name, value in list(attributes_of(holder).items()) if name in _OF_A_LOADER)
     elif not isinstance(holder, torch.jit.ScriptModule):
         hidden = "_" if _is_torchs(type(holder)) else ("__", "_optimizer_")
         own = _TORCH_OWN if isinstance(holder, nn.Module) else _OPTIMIZER_OWN if isinstance(holder, Optimizer) else ()

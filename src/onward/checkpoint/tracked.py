@@ -235,7 +235,9 @@ class Tracked:
         return {
             "tracked": {name: adapter.state() for name, adapter in self.adapters.items()},
             "notes": {name: {"kind": adapter.kind, **adapter.notes()} for name, adapter in self.adapters.items()},
-            "gradients": {name: one.grad for name, one in self._unheld().items() if self.by_hand and one.grad is not None},
+            "gradients": {
+                name: one.grad for name, one in self._unheld().items() if self.by_hand and one.grad is not None
+            },
             "attributes": self.changes(),
             "structure": self.restructured(),
             "excused": self.excused,
@@ -244,7 +246,9 @@ class Tracked:
 
     def _unheld(self) -> dict[str, torch.Tensor]:
         """Parameters that no tracked optimizer has. Their gradients add up, and count if the script uses them later."""
-        held = {id(one) for adapter in self.optimizers for group in adapter.target.param_groups for one in group["params"]}
+        held = {
+            id(one) for adapter in self.optimizers for group in adapter.target.param_groups for one in group["params"]
+        }
         return {name: one for name, one in self.parameters().items() if id(one) not in held and not is_lazy(one)}
 
     def strays(self) -> list[str]:

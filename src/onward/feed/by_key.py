@@ -13,6 +13,7 @@ from typing import Any
 import xxhash
 from torch.utils.data import DataLoader
 
+from onward import digests, nested
 from onward.feed import inspection, order
 from onward.feed.base import Delivery, Label, Services
 from onward.feed.fetching import Fetcher
@@ -21,6 +22,14 @@ from onward.feed.indexed import CANARIES, REFERENCES, IndexedFeed, Planned
 
 def _digest(keys: list[Any]) -> str:
     return xxhash.xxh3_64_hexdigest(repr(list(map(inspection.key_of, keys[:8]))).encode())
+
+
+def _digest_of_objects(keys: list[Any]) -> str:
+    """For a sampler that yields objects, as lhotse's do: the first few texts and numbers in the first of them."""
+    if not keys or inspection.key_of(keys[0]) is not None:
+        return ""
+    leaves = itertools.islice(nested.leaves(getattr(keys[0], "__dict__", keys[0])), 32)
+    return digests.of([leaf for _, leaf in leaves if type(leaf) in (str, int)])
 
 
 class LoaderFeed(IndexedFeed):
@@ -42,7 +51,7 @@ class LoaderFeed(IndexedFeed):
         """The batch size and the number of ranks."""
         self._consumed = 0
         """Samples of this epoch that were trained on with another stride."""
-        self._expected = ""
+        self._expected = self._expected_objects = ""
         self._first: list[list[Any]] = []
         self._batches: order.SeededOrder | None = None
         self._pulls = 0
@@ -81,11 +90,20 @@ class LoaderFeed(IndexedFeed):
     def bookmark(self) -> dict[str, Any]:
         last = _digest(self._last.keys) if self._last else self._expected
         pulls = self._batches.pulls if self._batches else self._pulls
-        return {"taken": self._taken, "last": last, "stride": self._stride, "consumed": self._consumed, "pulls": pulls}
+        objects = _digest_of_objects(self._last.keys) if self._last else self._expected_objects
+        return {
+            "taken": self._taken,
+            "last": last,
+            "stride": self._stride,
+            "consumed": self._consumed,
+            "pulls": pulls,
+            "objects": objects,
+        }
 
     def seek(self, bookmark: dict[str, Any]) -> None:
         self._taken, self._consumed = bookmark.get("taken", 0), bookmark.get("consumed", 0)
         self._expected, self._pulls = bookmark.get("last", ""), bookmark.get("pulls", 0)
+        self._expected_objects = bookmark.get("objects", "")
         if self._stride and bookmark.get("stride") and bookmark["stride"] != self._stride:
             self._consumed += self._taken * math.prod(bookmark["stride"])
             self._taken, self._expected, self._pulls = 0, "", 0
@@ -109,7 +127,9 @@ class LoaderFeed(IndexedFeed):
         unseen = max(0, skip - 1 - len(self._first))
         batches.skip(unseen)
         rest = itertools.chain(self._first[max(0, skip - 1) :], map(self._in_base, batches))
-        if skip and _digest(next(rest, [])) != self._expected and self._expected:
+        last = next(rest, []) if skip else []
+        same = _digest(last) == self._expected and self._expected_objects in ("", _digest_of_objects(last))
+        if skip and self._expected and not same:
             self._note_inexact(
                 "the sampler gave another order than before the resume, so some samples of this epoch are repeated and "
                 "some left out. Its order should depend only on set_epoch and on generators"

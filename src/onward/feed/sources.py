@@ -15,13 +15,26 @@ from onward.feed.by_key import FunctionFeed, LoaderFeed, SequenceFeed
 from onward.feed.stream import StreamFeed
 
 
+PLAIN_TORCHDATA = "plain torchdata"
+"""In the memory of a run that began in format 2 or later. An earlier run reads a StatefulDataLoader as a stream."""
+
+
 def is_function(source: Any) -> bool:
     return callable(source) and not isinstance(source, Iterable) and not hasattr(source, "__getitem__")
 
 
+def _only_loads(source: Any, services: Services) -> bool:
+    """A subclass with an `__iter__` of its own may do more, so it has to be iterated as it is."""
+    if not issubclass(type(source), DataLoader):  # Accelerate's only claims to be one
+        return False
+    iterate = type(source).__iter__
+    # torchdata's adds only a state, which leaves out its workers' random draws.
+    stateful = iterate.__module__.startswith("torchdata.stateful_dataloader") and services.memory.get(PLAIN_TORCHDATA)
+    return iterate is DataLoader.__iter__ or bool(stateful)
+
+
 def open_feed(source: Any, services: Services, *, epoch: int, part: int, step: int, group: int) -> Feed:
-    # A subclass with an `__iter__` of its own does more than load, so it has to be iterated as it is.
-    if issubclass(type(source), DataLoader) and type(source).__iter__ is DataLoader.__iter__:
+    if _only_loads(source, services):
         if isinstance(source.dataset, IterableDataset):
             return StreamFeed(source, source, services, epoch, part)
         return LoaderFeed(source, services, epoch, part)

@@ -56,12 +56,13 @@ class Verification:
         journal.listeners.append(self._hear)
 
     def start(self, *, resumed: bool) -> None:
+        """A rollback counts as a resume."""
         self._comparing = resumed
         if not resumed:
             self._file.clear()
 
     def _hear(self, event: dict[str, Any]) -> None:
-        if event["event"] in ("inexact", "rolled_back") or event.get("what") in ("settings", "model", "data", "seed"):
+        if event["event"] == "inexact" or event.get("what") in ("settings", "model", "data", "seed"):
             self.stop_comparing()
 
     def stop_comparing(self) -> None:
@@ -90,7 +91,7 @@ class Verification:
         self._before = self._file.read(step) if self._comparing else None
         if self._before is None and self._matched:
             self._note_verified()
-        if (before := self._valid_before()) is not None and before.samples != samples:
+        if self._before is not None and self._before.samples != samples and not self._is_outdated(data_only=True):
             self._report(
                 "the batch differs",
                 "The data depends on something that a resume does not restore, such as the clock, a counter or an "
@@ -98,24 +99,32 @@ class Verification:
             )
         self._write()
 
+    def _is_outdated(self, *, data_only: bool = False) -> bool:
+        """Whether a decision that was made since the earlier fingerprint has changed its step."""
+        assert self._before is not None
+        before = self._before
+        for record in [
+            *self._quarantine.records[before.quarantine_lines :],
+            *self._course.records[before.course_lines :],
+        ]:
+            kind = record.get("kind")
+            if kind == "rollback" and record.get("first_skipped") is None and data_only:
+                continue  # it replays the same batches, without the accident
+            later = record.get("until", record.get("step", 0)) > before.step
+            if kind in ("rollback", "withdrawn") or not (later or kind == "retry"):
+                return True
+        return False
+
     def _valid_before(self) -> Fingerprint | None:
-        """The earlier fingerprint, unless a decision that was made since has changed this step."""
-        if (before := self._before) is None:
-            return None
-        since = [*self._quarantine.records[before.quarantine_lines :], *self._course.records[before.course_lines :]]
-        for record in since:
-            harmless = record.get("kind") == "retry" or record.get("until", record.get("step", 0)) > before.step
-            if not harmless or record.get("kind") in ("rollback", "withdrawn"):
-                self._before = None
+        if self._before is not None and self._is_outdated():
+            self._before = None
         return self._before
 
     def _write(self) -> None:
-        if self._before is None:  # else the file has all that this would say, and more
-            self._now.quarantine_lines, self._now.course_lines = (
-                len(self._quarantine.records),
-                len(self._course.records),
-            )
-            self._file.write(self._now)
+        if self._valid_before() is None:  # else the file has all that this would say, and more
+            now = self._now
+            now.quarantine_lines, now.course_lines = len(self._quarantine.records), len(self._course.records)
+            self._file.write(now)
 
     def note_pass(self, loss: float, norm: float) -> bool:
         """Takes the results of the step's first forward and backward pass. Returns whether they are not the old ones."""

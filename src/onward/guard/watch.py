@@ -30,6 +30,7 @@ class Watch:
         self.trouble: Trouble | None = None
         self._skipped_in_a_row: dict[int, int] = {}
         self._sound_at: int | None = None
+        self._reported_nan_at = -_SPIKES_APART
 
     def state(self) -> dict[str, Any]:
         return {
@@ -120,6 +121,12 @@ class Watch:
         spike = math.isfinite(loss) and self.is_spike(0, loss)
         broken, spiked = self._ranks.highest([not math.isfinite(loss), spike])
         if broken:
-            self.check_weights(step + 1)
+            if self.check_weights(step + 1) and step >= self._reported_nan_at + _SPIKES_APART:
+                self._reported_nan_at = step
+                message = (
+                    f"Step {step:,}: the loss is not finite, and the weights still are, so the loop or its GradScaler "
+                    "has skipped that update. run.step would try it again and find the cause."
+                )
+                self._journal.record("skipped", message, step=step)
         else:
             self.accepts(step, 0, loss, math.nan, spike=bool(spiked), by_hand=True)

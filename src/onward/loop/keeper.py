@@ -18,6 +18,7 @@ from onward.checkpoint.tracked import Tracked
 from onward.errors import Halt
 from onward.feed import inspection
 from onward.feed.base import Services
+from onward.feed.sources import PLAIN_TORCHDATA
 from onward.guard.parallel import Parallel
 from onward.guard.verification import Verification
 from onward.guard.watch import Watch
@@ -129,6 +130,7 @@ class Keeper:
                 asked=settings.asked,
             )
             self.verification.start(resumed=False)
+            services.memory[PLAIN_TORCHDATA] = True
             self._metrics.rewind(0, {"latest": {}, "at_step": 0})
             return False
         self.verification.start(resumed=True)

@@ -59,12 +59,17 @@ class Lookout:
     def end_loop(self) -> None:
         self.variables.leave("epochs")
 
+    def before_pass(self, source: Any, epoch: int) -> None:
+        """Before the source is touched, so that what an epoch's head did is told from what iterating does."""
+        self.sources.use(source)
+        self._look_at_objects(("epoch", epoch))
+
     def begin_pass(self, cursor: Cursor, *, streaming: bool) -> None:
         """Just before the first safe point, once any checkpoint has been restored."""
         if cursor.kind == "epochs":
             self.restructuring.note_epoch(cursor.loop, cursor.epoch, ended=False)
-        self._look_at_objects(("epoch", cursor.epoch))
         self._steps_in_pass, self._streaming = 0, streaming
+        self._look_at_objects(("step", cursor.step))
         self.variables.enter("batches")
         self.variables.look_for_helpers()
 

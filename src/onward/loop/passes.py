@@ -69,7 +69,7 @@ class Passes:
         if keeper.target is not None:
             services.seed = keeper.target.stored.state["run"]["seed"]
         sources, exhausted = self._lookout.sources, False
-        sources.use(source)
+        self._lookout.before_pass(source, place.epoch)
         if keeper.target is not None and place.bookmark is not None:  # the dataset is checked as the pass found it
             sources.restore(keeper.target.stored.state["run"].get("script", {}).get("opening"))
         with sources.as_opened() if keeper.target and place.bookmark is not None else nullcontext():

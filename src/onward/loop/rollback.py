@@ -52,7 +52,7 @@ class Rollbacks:
         """Leaves the checkpoint as the keeper's target."""
         keeper, history, policy = self.keeper, self.watch.course.rollbacks, self.services.policy
         keeper.saver.wait()
-        keeper.verification.stop_comparing()
+        keeper.verification.start(resumed=True)
         if trouble.onset is not None and self._set_inputs_aside(trouble):
             self._check_layers()
             return

@@ -13,7 +13,7 @@ from torch import nn
 from onward import nested
 from onward.checkpoint.adapters.base import Adapter
 from onward.checkpoint.attributes import Attributes
-from onward.checkpoint.survey import SOURCES, Kind, Survey, is_users_class, spell
+from onward.checkpoint.survey import SOURCES, Kind, Survey, attributes_of, is_users_class, spell
 from onward.checkpoint.tracked import Tracked
 from onward.checkpoint.tree import revive
 from onward.feed.base import SourceState
@@ -28,7 +28,8 @@ def _may_be_a_source(value: Any) -> bool:
     if issubclass(kind, SOURCES):
         return True
     iterable = hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")
-    return iterable and is_users_class(kind) and not issubclass(kind, nn.Module | tuple | dict | list)
+    wraps = any(isinstance(one, SOURCES) for one in list(attributes_of(value).values())[:100]) if iterable else False
+    return iterable and (wraps or is_users_class(kind)) and not issubclass(kind, nn.Module | tuple | dict | list)
 
 
 class Sources(SourceState):

@@ -281,7 +281,10 @@ class OptimizerAdapter(Editable):
         for group, number in zip(self.target.param_groups, self.order, strict=True):
             indices = [next(count) for _ in group["params"]]
             known = number < len(members) and not set(members[number]).isdisjoint(self._members(group))
-            settings = self._packer.pack(group) | (state["param_groups"][number] if known else {})
+            settings = self._packer.pack(group)
+            if known:  # what training has added since, such as a count of steps, goes
+                declared = self.declared[self._members(group)[0]]
+                settings = {key: settings[key] for key in settings if key in declared} | state["param_groups"][number]
             groups.append(settings | {key: group[key] for key in group.keys() & _MEMBERSHIP} | {"params": indices})
             for index, parameter, name in zip(indices, group["params"], self._members(group), strict=True):
                 if name in by_name:

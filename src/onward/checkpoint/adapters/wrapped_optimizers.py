@@ -87,13 +87,15 @@ def restore(
             if not partial or parameters[name] in state:
                 parameter = parameters[name]
                 state[parameter] = _exact(laid_out(value, parameter), state.get(parameter), parameter.device, packer)
-        for key in [key for key in state if type(key) in nested.ATOMS]:
-            state[key] = revive(state[key]) if "shared" not in record else state[key]
-        for key, value in record.get("shared", {}).items():
-            state[key] = packer.unpack(revive(value), state.get(key))
+        shared = {key: value for key, value in state.items() if type(key) in nested.ATOMS}
+        for key in shared:
+            del state[key]
+        state.update(packer.unpack(revive(record.get("shared", shared)), shared))
         for group in one.param_groups:
             settings = record.get("groups", {}).get(names.get(id(group["params"][0]))) if group["params"] else None
             if settings is not None and not partitions(optimizer):  # ZeRO copies them from the outer groups
+                for key in group.keys() - settings.keys() - {"params"}:
+                    del group[key]
                 _update(group, packer.unpack(revive(settings), group))
 
 
