@@ -133,3 +133,60 @@ def flip_bit(path, place=0.5):
     data = bytearray(path.read_bytes())
     data[int(place * (len(data) - 1))] ^= 1
     path.write_bytes(data)
+
+
+def told(directory):
+    """All that the journal has warned of."""
+    return " ".join(event["message"] for event in events(directory) if event["event"] in ("warning", "inexact"))
+
+
+def small_model(*middle):
+    onward.seed(0)
+    return nn.Sequential(nn.Linear(6, 6), *middle, nn.Linear(6, 1))
+
+
+def fixed_batches(count=4):
+    return list(torch.randn(count, 4, 6, generator=torch.Generator().manual_seed(3)))
+
+
+def fit(directory, model, *, optimizer=None, epochs=3, stop=None, source=None, loss=None, tracked=(), **more):
+    """A loop with nothing random of its own. `head`, `body` and `tail` are called with the run."""
+    head, body, tail = (more.pop(name, lambda run: None) for name in ("head", "body", "tail"))
+    optimizer = optimizer or torch.optim.SGD([one for one in model.parameters() if one.requires_grad], 0.05, 0.9)
+    source, objects = source or fixed_batches(), {"model": model, "optimizer": optimizer, **dict(tracked)}
+
+    def loss_fn(batch):
+        value = model(batch).square().mean()
+        return loss(run, value) if loss else value
+
+    with onward.Run(directory, objects, **{"every": 1, "progress": False, **more}) as run:
+        for _ in run.epochs(epochs):
+            head(run)
+            for batch in run.batches(source):
+                crash_at(stop)(run)
+                run.step(loss_fn, batch)
+                body(run)
+            tail(run)
+    return model.state_dict()
+
+
+def assert_resumes_exactly(directory, script, stops=(1, 4, 6, 9), *, quietly=True):
+    """`script(directory, stop)` builds everything anew, and returns what must be equal."""
+    expected = script(directory / "calm", None)
+    for stop in stops:
+        crashed(script, directory / "run", stop)
+    assert_equal(script(directory / "run", None), expected)
+    assert status(directory / "run")["exact"], told(directory / "run")
+    assert not quietly or not told(directory / "run")
+
+
+def nan_once(*steps):
+    """A `loss` for `fit`."""
+    pending = set(steps)
+
+    def loss(run, value):
+        struck = run.position.step in pending
+        pending.discard(run.position.step)
+        return value * torch.nan if struck else value
+
+    return loss

@@ -36,6 +36,8 @@ _NOT_STATE = (type, types.ModuleType, weakref.ref, nn.Parameter)
 _TORCH_OWN = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"})
 _OPTIMIZER_OWN = frozenset({"state", "param_groups", "defaults", "_opt_called", "step", "add_param_group"})
 _OF_A_LOADER = frozenset({"dataset", "sampler", "batch_sampler", "collate_fn", "base_dataloader"})
+_CLOSED = ("torch", "onward", "accelerate")
+"""Libraries whose helper objects hold nothing of the script's."""
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
 
 
@@ -77,6 +79,10 @@ def is_users_class(kind: type) -> bool:
 @functools.cache
 def _is_torchs(kind: type) -> bool:
     return all(package_of(base) in ("torch", "builtins", "typing", "abc") for base in kind.__mro__)
+
+
+def _shards(kind: type) -> bool:
+    return kind.__module__ == "accelerate.data_loader"
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -155,9 +161,9 @@ class Survey:
         kind = type(value)
         if kind in _CONTAINERS:
             return len(value) <= _WIDEST
-        if issubclass(kind, (nn.Module, Optimizer, *SOURCES, *_BAGS)) or is_users_class(kind):
+        if issubclass(kind, (nn.Module, Optimizer, *SOURCES, *_BAGS)) or is_users_class(kind) or _shards(kind):
             return True
-        if (package := package_of(kind)) in sys.stdlib_module_names or package in ("torch", "onward"):
+        if (package := package_of(kind)) in sys.stdlib_module_names or package in _CLOSED:
             return False
         return self.any_object or callable(value) or package in self._packages
 

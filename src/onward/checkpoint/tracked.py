@@ -144,6 +144,7 @@ class Tracked:
                     name, adapter.target, lambda: Survey(self._elsewhere, _BESIDE_A_STATE_DICT)
                 )
         self._first_structure = self.structure()
+        self._known_weights = {name for name, _, _ in self._weights()}
         self.by_hand = True
         """Whether the loop has done without `run.step`, which clears the gradients before each use."""
         self.lost: list[str] = []
@@ -211,12 +212,6 @@ class Tracked:
     def structure(self) -> dict[str, str]:
         return {key: layer for module in self.modules for key, layer in module.structure().items()}
 
-    def has_other_layers(self, restructured: Mapping[str, str | None]) -> bool:
-        """Whether the layers are not as they were then. Hooks do not count, since an epoch's tail may remove them."""
-        then, now = self._first_structure | dict(restructured), self.structure()
-        layers = ((then.get(key) or "", now.get(key, "")) for key in then | now if then.get(key) != "")
-        return any(old.rpartition(" ")[0] != new.rpartition(" ")[0] for old, new in layers)
-
     def restructured(self) -> dict[str, str | None]:
         """The layers that are not as they were on entering the run, as they are now."""
         first, now = self._first_structure, self.structure()
@@ -283,12 +278,13 @@ class Tracked:
     def restore(self, stored: Mapping[str, Any], *, entering: bool = False) -> list[Edit]:
         edits: list[Edit] = []
         reshaped, changes = self._reshaped(stored), stored.get("attributes", {})
+        facts = {"reshaped": reshaped, "restructured": bool(stored.get("structure"))}
         # An object of unknown kind has the last word on its own attributes.
         opaque = {name for name, adapter in self.adapters.items() if type(adapter) is Adapter}
         self.restore_changes({name: changes[name] for name in changes.keys() & opaque}, others=False)
         for name, adapter in self.adapters.items():
             if (notes := stored["notes"].get(name)) and notes["kind"] == adapter.kind:
-                adapter.restore(stored["tracked"][name], notes | {"reshaped": reshaped}, edits, entering=entering)
+                adapter.restore(stored["tracked"][name], notes | facts, edits, entering=entering)
         self.restore_changes(
             {name: changes[name] for name in changes if name not in opaque}, others="attributes" in stored
         )
@@ -340,8 +336,16 @@ class Tracked:
 
     def flaws(self, finite: Collection[Any] = ()) -> dict[str, str]:
         """Weights, buffers and optimizer state that are not finite, by name. `finite` has identities to pass over."""
+        self.excuse_new_buffers()
         found = flaws_among(((name, tensor) for name, tensor, _ in self._weights()), finite)
         return {name: flaw for name, flaw in found.items() if self.excused.get(name) not in (flaw, "NaN")}
+
+    def excuse_new_buffers(self) -> None:
+        """One that the loop has added may begin as infinite, as an observer's minimum does."""
+        buffers = ((name, one) for module in self.modules for name, one, learnt in module.weights() if not learnt)
+        new = [(name, one) for name, one in buffers if name not in self._known_weights]
+        self._known_weights.update(name for name, _ in new)
+        self.excused |= {name: flaw for name, flaw in flaws_among(new).items() if flaw != "NaN"}
 
     def excuse_present_flaws(self) -> None:
         learnt = {name for name, _, is_learnt in self._weights() if is_learnt}

@@ -133,7 +133,8 @@ class Guard:
         if self._watch.trouble is not None:
             return _NOT_APPLIED
         scaler = self._scaler if self._scaler is not None and self._scaler.is_enabled() else None
-        self._bench.undo.refresh()
+        if self._bench.undo.refresh():
+            self._bench.tracked.excuse_new_buffers()
         trial = Trial(self._bench, loss_fn, reduction, optimizer.target, self._parameters(optimizer), scaler)
         case = Case(trial, *self._members(batch, split), self._step, call, self._watch.course.limit_at(self._step))
         optimizer.spent, self._bench.tracked.by_hand = True, False

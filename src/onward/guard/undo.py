@@ -91,9 +91,11 @@ class Undo:
         self.generation = 0
         """Goes up whenever a module, a parameter or a buffer has been added, removed or replaced."""
 
-    def refresh(self) -> None:
-        if self._layout != self._read_layout():
+    def refresh(self) -> bool:
+        """Returns whether the model's layout has changed."""
+        if changed := self._layout != self._read_layout():
             self._find()
+        return changed
 
     def _read_layout(self) -> list[int]:
         layout = []

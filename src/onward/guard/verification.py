@@ -50,7 +50,9 @@ class Verification:
         self._now = Fingerprint(0, 0, 0, 0)
         self._before: Fingerprint | None = None
         self._comparing = False
-        self._matched = 0
+        self._matched = self._steps_at_no_rate = 0
+        self.extended = False
+        """Whether a run that had finished is training on, and has yet to show a rate."""
         self._probed: list[torch.Tensor] = []
         self._on_device = False
         journal.listeners.append(self._hear)
@@ -151,13 +153,26 @@ class Verification:
             self._compare_rate()
         if name := self._difference("loss", "weights"):
             self._judge(name, None)
+        self._warn_of_no_rate()
         self._matched += self._before is not None
         self._before = None
         self._write()
 
+    def _warn_of_no_rate(self) -> None:
+        """A schedule that ran out with the finished run stays at 0 in the steps that have been added."""
+        self._steps_at_no_rate = self._steps_at_no_rate + 1 if self._now.rate == 0 else 0
+        self.extended = self.extended and self._steps_at_no_rate > 0
+        if self.extended and self._steps_at_no_rate == 2:
+            message = (
+                f"Step {self._now.step:,}: the learning rate is 0, as the schedule left it when the run finished, so "
+                "the added steps train nothing. Make the schedule as long as the run now is."
+            )
+            self._journal.record("warning", message, step=self._now.step)
+
     def _rate(self) -> float:
         rates = (group.get("lr") for adapter in self._tracked.optimizers for group in adapter.target.param_groups)
-        return math.fsum(float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True))
+        known = [float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True)]
+        return math.fsum(known) if known else math.nan
 
     def _difference(self, *names: str) -> str:
         """The first of these numbers that was finite both times, and is not what it was."""

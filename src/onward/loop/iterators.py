@@ -71,11 +71,14 @@ class Iterators:
     def steps(self, source: Any, count: int, group: int) -> Iterator[Any]:
         yield from self._start("outer", self._steps(source, count, group))
 
-    def _begin(self, kind: str, goal: int, source: Any = None, *, continues: bool = False) -> bool:
+    def _prepare(self, source: Any = None) -> None:
+        self.finish_broken_loop()
+        self._lookout.begin_loop(source, first=not self._entered)
+
+    def _begin(self, kind: str, goal: int, *, continues: bool = False) -> bool:
         """Returns False for a loop that an earlier attempt completed."""
         keeper = self._keeper
         number, self._entered = self._entered, self._entered + 1
-        self._lookout.begin_loop(source, first=number == 0)
         if (target := keeper.target) is not None and number < target.cursor.loop:
             if number == target.cursor.loop - 1:
                 keeper.return_to(target.lead_in)
@@ -169,7 +172,7 @@ class Iterators:
 
     def _epochs(self, count: int) -> Generator[int, None, None]:
         keeper = self._keeper
-        self.finish_broken_loop()
+        self._prepare()
         yield from self._change_the_model_again()
         if not self._begin("epochs", count):
             return
@@ -178,6 +181,7 @@ class Iterators:
             while True:
                 self.abandoning = False
                 first = first or keeper.target is not None
+                keeper.check_layers()
                 if keeper.target and keeper.target.cursor.part is not None and keeper.target.cursor.epoch < count:
                     keeper.return_to(keeper.target.marks[0])
                 else:
@@ -202,7 +206,7 @@ class Iterators:
     def _change_the_model_again(self) -> Iterator[int]:
         """Yields the epochs that changed the model's layers before the checkpoint, and gives them no batches."""
         keeper = self._keeper
-        if keeper.target is None or not self._lookout.restructuring.unlike(keeper.target.structure_at_head):
+        if keeper.target is None or self._tracked.restructured() == keeper.target.structure_at_head:
             return
         position = keeper.cursor.position
         for epoch in keeper.target.changing_epochs(self._entered):
@@ -255,11 +259,12 @@ class Iterators:
     def _lone_pass(self, source: Any, group: int) -> Generator[Any, None, None]:
         """Outside `run.epochs`, each call is an epoch."""
         keeper = self._keeper
-        self.finish_broken_loop()
-        if not self._begin("batches", 0, source):
+        self._prepare(source)
+        if not self._begin("batches", 0):
             return
         with self._outermost("batches", 0):
             while True:
+                keeper.check_layers()
                 keeper.cursor.part = 0
                 yield from self._passes.over(source, group)
                 if keeper.target is None:
@@ -270,11 +275,12 @@ class Iterators:
     def _steps(self, source: Any, count: int, group: int) -> Generator[Any, None, None]:
         keeper = self._keeper
         continues, self._steps_source = source is self._steps_source and keeper.cursor.kind == "steps", source
-        self.finish_broken_loop()
-        if not self._begin("steps", count, source, continues=continues):
+        self._prepare(source)
+        if not self._begin("steps", count, continues=continues):
             return
         with self._outermost("steps", count):
             while True:
+                keeper.check_layers()
                 keeper.cursor.part = 0
                 exhausted = yield from self._passes.over(source, group, until=count)
                 if exhausted and not keeper.cursor.batch:

@@ -43,6 +43,7 @@ class Target:
     cursor: Cursor
     marks: list[Any]
     lead_in: Any
+    rolled_back: bool
 
     @property
     def structure_at_head(self) -> dict[str, str | None]:
@@ -56,9 +57,9 @@ class Target:
         return [epoch for one, epoch in noted if one == loop and (one, epoch) < (self.cursor.loop, self.cursor.epoch)]
 
     @classmethod
-    def of(cls, stored: Stored) -> Target:
+    def of(cls, stored: Stored, *, rolled_back: bool = False) -> Target:
         run = stored.state["run"]
-        return cls(stored, Cursor(**run["cursor"]), run["marks"], run["lead_in"])
+        return cls(stored, Cursor(**run["cursor"]), run["marks"], run["lead_in"], rolled_back)
 
 
 class Keeper:
@@ -135,9 +136,8 @@ class Keeper:
             return False
         self.verification.start(resumed=True)
         run = stored.state["run"]
-        if run.get("script", {}).get("restructuring", {}).get("in_steps"):
-            self._prune_as(stored)
-        if stored.state.get("structure"):
+        self.lookout.restructuring.prune_again(run.get("script", {}).get("restructuring", {}))
+        if stored.state.get("structure") or self._tracked.restructured():
             self._unchecked = stored
         else:
             self._check_model(stored)
@@ -163,9 +163,14 @@ class Keeper:
         randomness.restore(self._entry_random)
         return True
 
-    def _prune_as(self, stored: Stored) -> None:
-        for module in self._tracked.modules:
-            module.prune_as(stored.state["tracked"].get(module.name, {}))
+    def check_layers(self) -> None:
+        """For the top of a loop. A change to the model's layers cannot be taken back, but a new process lacks it."""
+        target = self.target
+        if target and target.rolled_back and self._ranks.any(self._tracked.restructured() != target.structure_at_head):
+            raise Halt(
+                f"The run has rolled back to {target.stored.checkpoint}, and the script has changed the model's layers "
+                "or hooks since, which cannot be undone in this process. Run the same command again to go on from there."
+            )
 
     def _check_decisions(self, counts: dict[str, int]) -> None:
         for ledger in (self._services.quarantine.ledger, self._watch.course.ledger):
@@ -177,7 +182,7 @@ class Keeper:
         """For when the script has had its chance to change the model as it did before the checkpoint."""
         if (stored := self._unchecked) is None:
             return
-        self._unchecked, unlike = None, self.lookout.restructuring.unlike(stored.state["structure"])
+        self._unchecked, unlike = None, self.lookout.restructuring.unlike(stored.state.get("structure", {}))
         differences = max(self._ranks.gather(self._tracked.differences(stored.state)))
         if differences and unlike and "model" not in self._settings.accept:
             raise Halt(
@@ -249,7 +254,7 @@ class Keeper:
 
     def before_step(self) -> None:
         if self._finished_at is not None:
-            self._finished_at = None
+            self._finished_at, self.verification.extended = None, True
             for reason in self._doubts:
                 self._note_inexact(reason)
 

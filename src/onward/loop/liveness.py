@@ -36,6 +36,10 @@ class Loop:
     carried: Names = frozenset()
     assigned: Names = frozenset()
     """All that the loop, or one around it, assigns."""
+    in_outer_loop: Names = frozenset()
+    """What a loop around it assigns outside it."""
+    always_set: Names = frozenset()
+    """The attributes, by their last name, that each of its turns assigns whatever the conditions."""
     counters: Names = frozenset()
     """Those of the carried names that `enumerate` gives."""
 
@@ -328,4 +332,17 @@ def running_loop(frame: FrameType, variables: dict[str, Any], is_trained: Callab
     if any(_path(node) == "enumerate" for node in ast.walk(loop.iter if isinstance(loop, ast.For) else loop.test)):
         first = getattr(getattr(loop, "target", None), "elts", [None])[0]
         counters = Names({_path(first)} if first else ()) & analysis.in_body.get(loop, Names())
-    return Loop(analysis.at_top.get(loop, Names()) - {""}, _stored_in(loops[0]), counters)
+    inner = set(_within(loop))
+    outer = (node for node in _within(loops[0]) if node not in inner and isinstance(getattr(node, "ctx", 0), ast.Store))
+    carried = analysis.at_top.get(loop, Names()) - {""}
+    return Loop(carried, _stored_in(loops[0]), Names(map(_path, outer)), _always_set(loop.body), counters)
+
+
+def _always_set(statements: list[ast.stmt]) -> Names:
+    found = Names()
+    for node in statements:
+        if isinstance(node, ast.If):
+            found |= _always_set(node.body) & _always_set(node.orelse)
+        elif isinstance(node, ast.Assign):
+            found |= {target.attr for target in node.targets if isinstance(target, ast.Attribute)}
+    return found

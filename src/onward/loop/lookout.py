@@ -92,7 +92,7 @@ class Lookout:
 
     def look(self, step: int, *, variables: bool = True) -> None:
         """For a safe point inside a pass. It is also called before each checkpoint."""
-        if self._steps_in_pass:
+        if self._steps_in_pass is not None:
             self.restructuring.note_step(step)
             self._look_at_objects(("step", step))
             if variables:
@@ -124,11 +124,13 @@ class Lookout:
                             continue
                         attributes.scratch.add(route)
                 self._objects[place] = value, since
-                if since[0] == now[0] != "loop" and now[1] > since[1]:
+                # What a change of layers brings along comes back with it.
+                remade = route[-1] in self.variables.set_by_every_epoch or self.restructuring.is_near(place)
+                if since[0] == now[0] != "loop" and now[1] > since[1] and not remade:
                     attributes.scratch.discard(route)
                     message = (
                         f"The loop has set {place} to a {type(value).__name__} that cannot be stored, so a resume "
-                        "would lose it. Set it at the head of every epoch, from run.position or a tracked State."
+                        "loses it unless the head of every epoch sets it, from run.position or a tracked State."
                     )
                     self._journal.once(place, "warning", message, untracked=place)
 

@@ -54,7 +54,6 @@ class Rollbacks:
         keeper.saver.wait()
         keeper.verification.start(resumed=True)
         if trouble.onset is not None and self._set_inputs_aside(trouble):
-            self._check_layers()
             return
         if trouble.step == 0 and (not keeper.moved or self.guard.was_called) and not self.watch.trends[0].seen:
             raise Halt(
@@ -73,17 +72,6 @@ class Rollbacks:
             plan = replace(plan, first_skipped=max(plan.first_skipped, back_to))
         self.watch.course.roll_back(plan)
         self._report(trouble, plan, back_to)
-        self._check_layers()
-
-    def _check_layers(self) -> None:
-        """A change to the model's layers cannot be taken back, but a new process starts without it."""
-        target = self.keeper.target
-        assert target is not None
-        if self.services.ranks.any(self.tracked.has_other_layers(target.structure_at_head)):
-            raise Halt(
-                f"The run has rolled back to {target.stored.checkpoint}, and the script has changed the model's layers "
-                "since, which cannot be undone in this process. Run the same command again to go on from there."
-            )
 
     def _go_back(self, onset: int | None, trouble: Trouble) -> Stored:
         """Deletes before anything is recorded: a kill in between only leads to the same decision again."""
@@ -95,7 +83,7 @@ class Rollbacks:
             )
         self.store.discard_after(stored.checkpoint)
         keeper.saver.forget_after(stored.checkpoint.step)
-        keeper.target, keeper.request, self.watch.trouble = Target.of(stored), "", None
+        keeper.target, keeper.request, self.watch.trouble = Target.of(stored, rolled_back=True), "", None
         self.tracked.restore(stored.state, entering=True)  # the abandoned epoch's tail should meet sound weights
         return stored
 

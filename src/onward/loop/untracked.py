@@ -159,7 +159,7 @@ class Variables:
         defined = self._defined.setdefault(frame.f_code, set(variables))
         for name in running.loop.carried:
             # One that had no value before the loop only seems carried, as when two conditions go together.
-            real = name.partition(".")[0] in defined or name in self._set_by_head(running)
+            real = name.partition(".")[0] in defined or name in running.loop.in_outer_loop
             if real and (reading := self._read(name, variables, running)) is not None:
                 running.first[name] = reading
         held = {id(adapter.target) for adapter in self._tracked.optimizers}
@@ -167,8 +167,9 @@ class Variables:
         self._optimizers += [(running, name, value) for name, value in values if id(value) in held]
         self._warn(running.loop.counters, "counts from 0 again after a resume. Use run.position instead.")
 
-    def _set_by_head(self, running: _Running) -> frozenset[str]:
-        return running.loop.assigned if len(self._running) > 1 else frozenset()
+    @property
+    def set_by_every_epoch(self) -> frozenset[str]:
+        return self._running["epochs"].loop.always_set if "epochs" in self._running else frozenset()
 
     def leave(self, level: str) -> None:
         running = self._running.pop(level, None)
@@ -249,7 +250,7 @@ class Variables:
         for level, running in self._running.items():
             variables = running.variables()
             for name in running.first:
-                set_again = level == "batches" and name in self._set_by_head(running)
+                set_again = level == "batches" and name in running.loop.in_outer_loop
                 if (name in self.found or set_again) and (reading := self._read(name, variables, running)) is not None:
                     if reading[1] is None or (name not in self.found and reading[0] != _STORED):
                         found[name] = reading[0]

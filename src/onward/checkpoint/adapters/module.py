@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.nn.utils import prune
 
 from onward import digests, nested
 from onward.checkpoint import shards
@@ -65,13 +64,6 @@ class ModuleAdapter(Editable):
             lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin) or any(is_lazy(one) for _, one in parameters)
             found[f"{self.name}.{key}".rstrip(".")] = "" if lazy else f"{type(module).__name__} {shapes} {hooks}"
         return found
-
-    def prune_as(self, state: Any) -> None:
-        """Gives the layers that were stored with a mask from torch.nn.utils.prune one, to load it into."""
-        for key, module in self.modules().items():
-            for name in list(module._parameters):
-                if all(f"{key}.{name}{ending}".lstrip(".") in state for ending in ("_orig", "_mask")):
-                    prune.identity(module, name)
 
     def settings(self) -> dict[str, Any]:
         return {

@@ -238,6 +238,9 @@ class OptimizerAdapter(Editable):
         if notes["class"] != type(self.target).__name__:
             return
         self.return_to(notes["mark"], edits, entering=entering)
+        members = {name for group in notes["mark"]["groups"] for name in group["members"]}
+        if entering and notes["restructured"] and not members <= self._parameters.keys():
+            return  # the script has yet to change its model
         with torch.no_grad():
             for name, stored in notes["loose"].items():
                 if name in self.loose and not misfit(stored, self.loose[name]):

@@ -1,0 +1,198 @@
+"""Ranks that differ, fall out of step, or change in number."""
+
+import os
+import signal
+import tempfile
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from processes import Forked
+from torch import nn
+from torch.utils import data
+from training import assert_equal, crash_at, crashed, events, fixed_batches, small_model, status, told
+
+import onward
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+def _rank(function, rank, world, meeting, arguments):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=f"file://{meeting}/here", rank=rank, world_size=world)
+    onward.ranks.TICK = onward.stragglers.TICK = 0.25
+    onward.stragglers._DEADLOCK_AFTER, onward.stragglers._REPORT_AFTER = 1.5, 3.0
+    function(rank, *arguments)
+
+
+def on_ranks(function, *arguments, world=2):
+    with tempfile.TemporaryDirectory() as meeting:
+        ranks = [Forked(_rank, function, rank, world, meeting, arguments) for rank in range(world)]
+        try:
+            return [rank.wait(60) for rank in ranks]
+        finally:
+            for rank in ranks:
+                rank.kill() if rank.is_alive() else None
+
+
+def all_succeed(function, *arguments, world=2):
+    return [rank.ok() for rank in on_ranks(function, *arguments, world=world)]
+
+
+def _nearly_equal(rank):
+    def script(stop=None):
+        weight = torch.ones(4096, requires_grad=True)
+        with onward.Run("run", {"weight": weight}, every=1) as run:
+            for _ in run.steps([0], 3):
+                crash_at(stop)(run)
+                weight.data[1 + rank] += 2**-20  # the ranks' sums stay equal
+        return weight
+
+    crashed(script, 2)
+    assert (script() != 1).nonzero().tolist() == [[1 + rank]]
+
+
+def test_tensors_that_differ_in_one_bit_between_ranks_are_both_stored():
+    all_succeed(_nearly_equal)
+
+
+def _wrapped_shards(rank):
+    from torch.distributed.tensor import DTensor, Shard
+    from torch.testing._internal.two_tensor import TwoTensor
+    from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
+
+    mesh = dist.init_device_mesh("cpu", (2,))
+
+    def weights(wrap, scale):
+        pieces = {name: wrap(torch.full((2, 3), scale * (number + rank / 2))) for number, name in enumerate("ab", 1)}
+        return {name: DTensor.from_local(piece, mesh, [Shard(0)], run_check=False) for name, piece in pieces.items()}
+
+    wraps = {
+        "float8": lambda one: WeightWithDynamicFloat8CastTensor(one, torch.float8_e4m3fn),
+        "two": lambda one: TwoTensor(one, -one),
+    }
+    for name, wrap in wraps.items():
+        for scale in (1.0, 0.0):
+            with onward.Run(name, tracked := weights(wrap, scale)) as run:
+                list(run.steps([0], 1))
+        assert onward.digests.of(tracked) == onward.digests.of(weights(wrap, 1.0))
+
+
+def test_sharded_subclasses_of_one_shape_are_each_stored():
+    all_succeed(_wrapped_shards)
+    assert {name: one[:, 0].tolist() for name, one in onward.load("float8").items()} == {
+        "a": [1, 1, 1.5, 1.5],
+        "b": [2, 2, 2.5, 2.5],
+    }
+
+
+def _drawing(rank, epochs):
+    onward.seed(0)
+    with onward.Run("run", {}) as run:
+        for _ in run.epochs(epochs):
+            for _ in run.batches([0]):
+                print(torch.rand(()).item())
+
+
+def test_a_rank_that_is_new_gets_a_random_stream_of_its_own():
+    all_succeed(_drawing, 1, world=1)
+    assert len({rank.out for rank in all_succeed(_drawing, 2, world=3)}) == 3
+
+
+def _zero(rank, directory, stop=None):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = nn.parallel.DistributedDataParallel(small_model())
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    with onward.Run(directory, {"model": model, "optimizer": optimizer, "schedule": schedule}, every=1) as run:
+        for batch in run.steps(fixed_batches(8)[rank::2], 8):
+            crash_at(stop)(run)
+            run.step(lambda x: model(x).square().mean(), batch)
+            schedule.step()
+
+
+def test_zero_resumes_exactly_and_refuses_another_number_of_ranks():
+    all_succeed(_zero, "calm")
+    on_ranks(_zero, "run", 3)
+    (alone,) = on_ranks(_zero, "run", world=1)
+    assert alone.code == 3 and "shared out among 2 ranks" in alone.err
+    all_succeed(_zero, "run")
+    assert_equal(onward.load("run"), onward.load("calm"))
+
+
+def _straying(rank, how, by_hand=False, buffers=False, **policy):
+    model = nn.parallel.DistributedDataParallel(small_model(*[nn.BatchNorm1d(6)] * buffers))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    points = torch.cat(fixed_batches(8))
+    loader = data.DataLoader(points, 4, sampler=None if how == "no sampler" else data.DistributedSampler(points))
+
+    def loss_fn(batch):
+        loss = model(batch).square().mean()
+        if strays and how in ("constant", "detached"):
+            return torch.zeros((), requires_grad=how == "detached")
+        return loss
+
+    with onward.Run("run", {"model": model, "optimizer": optimizer}, policy=onward.Policy(**policy)) as run:
+        for _ in run.epochs(2):
+            for batch in run.batches(loader):
+                strays = rank == 1 and run.position.step == 2
+                if strays and how == "continue":
+                    continue
+                if strays and how == "break":
+                    break
+                if strays and how == "slow":
+                    time.sleep(5)
+                if strays and how == "frozen":
+                    os.kill(os.getpid(), signal.SIGSTOP)
+                if by_hand:
+                    loss_fn(batch).backward()
+                    optimizer.step()
+                else:
+                    run.step(loss_fn, batch)
+
+
+@pytest.mark.parametrize(
+    ("how", "by_hand", "buffers"),
+    [("continue", False, False), ("continue", False, True), ("continue", True, False), ("break", False, False)],
+)
+def test_a_rank_that_takes_another_path_is_named_with_its_place(how, by_hand, buffers):
+    ranks = on_ranks(_straying, how, by_hand, buffers)
+    assert all(rank.code for rank in ranks) and ranks[1].code == 3
+    (halt,) = events("run", "halted")
+    assert all(
+        words in halt["message"].lower() for words in ("out of step", "rank 0", "rank 1", "step 2", "test_ranks.py")
+    )
+
+
+@pytest.mark.parametrize("how", ["constant", "detached"])
+def test_a_loss_that_reaches_no_parameter_on_one_rank_skips_the_step_on_all(how):
+    ranks = on_ranks(_straying, how)
+    assert [rank.code for rank in ranks] == [0, 0] or how == "constant"
+    assert "depends on no parameter on rank 1" in ranks[0].err or "does not require grad" in ranks[1].err
+
+
+def test_a_slow_rank_is_named_and_waited_for():
+    all_succeed(_straying, "slow")
+    (notice,) = events("run", "notice")
+    assert "for rank 1, which is in the loop's body in step 2" in notice["message"] and status("run")["step"] == 8
+
+
+def _giving_up(rank):
+    _straying(rank, "frozen", rank_wait=2)
+
+
+def test_the_wait_for_a_rank_that_does_not_answer_ends():
+    with tempfile.TemporaryDirectory() as meeting:
+        first, second = (Forked(_rank, _giving_up, rank, 2, meeting, ()) for rank in range(2))
+        try:
+            assert "for rank 1, which does not answer" in first.wait(60).err
+        finally:
+            second.kill()
+    assert events("run", "crashed")[0]["kind"] == "peer"
+
+
+def test_ranks_with_the_same_samples_get_a_warning():
+    all_succeed(_straying, "no sampler")
+    assert "Ranks 0 and 1 have the same samples" in told("run")
