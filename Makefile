@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all benchmarks lint setup
+.PHONY: demo test test-all differential benchmarks lint setup
 
 demo: setup
 	$(BIN)/onward demo
@@ -11,6 +11,12 @@ test: setup
 
 test-all: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+FIRST ?= 0
+COUNT ?= 200
+
+differential: setup
+	cd tests && OMP_NUM_THREADS=1 ../$(BIN)/python -m differential $(FIRST) $(COUNT)
 
 BENCHMARKS := step_cost two_ranks checkpoint_cost recovery useful_share fault_table growth recipe_speed large_inputs recipe_scale
 
@@ -28,4 +34,5 @@ setup: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps timm  # its optimizers need no torchvision
 	touch $@

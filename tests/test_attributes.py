@@ -107,9 +107,12 @@ class Points(data.Dataset):
         return self.transform(self.rows[index].point) + self.shifts[index]
 
 
-def _toggle(dataset, run, choices=(Stretch(1.0), Stretch(2.0))):
-    assert [one.factor for one in choices] == [1, 2]
-    dataset.transform = choices[run.position.epoch % 2]
+STRETCHES = Stretch(1.0), Stretch(2.0)
+
+
+def _toggle(dataset, run):
+    assert [one.factor for one in STRETCHES] == [1, 2]
+    dataset.transform = STRETCHES[run.position.epoch % 2]
 
 
 CHANGES = {
@@ -261,3 +264,16 @@ def test_an_object_whose_state_dict_forgets_a_count(tmp_path):
         return average.weights
 
     assert_resumes_exactly(tmp_path, script)
+
+
+def test_a_lazy_layer_has_its_real_class_after_a_resume(tmp_path):
+    def script(directory, stop):
+        model = small_model(nn.LazyLinear(6), nn.LazyBatchNorm1d())
+
+        def head(run):
+            kinds = [type(layer) for layer in model[1:3]]
+            assert not run.position.step or (kinds, model[1].in_features) == ([nn.Linear, nn.BatchNorm1d], 6)
+
+        return fit(directory, model, stop=stop, head=head)
+
+    assert_resumes_exactly(tmp_path, script, (0, 4, 6))

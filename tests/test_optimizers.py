@@ -96,6 +96,7 @@ def _quantised_states(directory):
     for kind in (ao.AdamW8bit, ao.AdamW4bit):
 
         def script(folder, stop, kind=kind):
+            onward.seed(0)
             model = small_model(nn.Linear(6, 64), nn.Linear(64, 64), nn.Linear(64, 6))
             return fit(folder, model, optimizer=kind(model.parameters()), stop=stop)
 

@@ -60,6 +60,7 @@ def test_tensors_that_differ_in_one_bit_between_ranks_are_both_stored():
 def _wrapped_shards(rank):
     from torch.distributed.tensor import DTensor, Shard
     from torch.testing._internal.two_tensor import TwoTensor
+    from torchao.float8 import LinearMMConfig
     from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
 
     mesh = dist.init_device_mesh("cpu", (2,))
@@ -69,7 +70,7 @@ def _wrapped_shards(rank):
         return {name: DTensor.from_local(piece, mesh, [Shard(0)], run_check=False) for name, piece in pieces.items()}
 
     wraps = {
-        "float8": lambda one: WeightWithDynamicFloat8CastTensor(one, torch.float8_e4m3fn),
+        "float8": lambda one: WeightWithDynamicFloat8CastTensor(one, LinearMMConfig(), torch.float8_e4m3fn),
         "two": lambda one: TwoTensor(one, -one),
     }
     for name, wrap in wraps.items():

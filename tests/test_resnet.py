@@ -83,7 +83,8 @@ def test_a_messy_folder_trains_and_then_classifies_under_its_own_names():
         Path("photos", stray).write_bytes(b"\0\1")
     Path("photos/red/cut.jpg").write_bytes(Path("photos/red/11.jpg").read_bytes()[:-30])
     Path("photos/blue/empty.PNG").touch()
-    flags = ["photos", "--dir", "run", *TINY, "--val-frac", 0, "--schedule", "one-cycle", "--n-epochs", 8, "--lr", 0.01]
+    flags = ["photos", "--dir", "run", *TINY, "--val-frac", 0, "--schedule", "one-cycle", "--n-epochs", 20]
+    flags += ["--lr", 0.003]  # enough steps for BatchNorm's statistics to settle, on any processor
     said = run("train", *flags, "--n-threads", 0).err
     assert "1 folder with no images: empty/" in said and "1 stray file: red/notes.txt" in said
     assert sorted(one["name"] for one in status("run")["quarantined"]) == [

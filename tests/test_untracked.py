@@ -81,7 +81,7 @@ def early_stopping(run, model, optimizer):
     for _ in run.epochs(9):
         for batch in run.batches(fixed_batches()):
             run.step(lambda x: model(x).sum(), batch)
-        bad_epochs += 1
+        bad_epochs += 1  # noqa: SIM113 (a variable that the loop carries)
         if bad_epochs > 2:
             break
 
@@ -315,7 +315,7 @@ def _accumulating(directory, stop, tracks, stateful):
         "model": model,
         "optimizer": optimizer,
         "schedule": schedule,
-        "accelerator": tracks and accelerator or None,
+        "accelerator": accelerator if tracks else None,
     }
     with onward.Run(directory, tracked, every=1) as run:
         for _ in run.epochs(3):

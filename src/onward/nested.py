@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-ATOMS = frozenset({int, float, str, bool, bytes, type(None)})
-SCALARS = (*ATOMS, complex, bytearray, range, PurePath, np.generic, torch.dtype, torch.device)
+ATOMS: frozenset[type] = frozenset({int, float, str, bool, bytes, type(None)})
+SCALARS: tuple[type, ...] = (*ATOMS, complex, bytearray, range, PurePath, np.generic, torch.dtype, torch.device)
 """The types that hold one value and that a checkpoint can store."""
 
 

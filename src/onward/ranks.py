@@ -82,7 +82,8 @@ class Ranks:
             places = self._gather((code, f"{self.place} ({script_line(sys._getframe())})"))
             other = next(rank for rank, (one, _) in enumerate(places) if one != places[0][0])
             raise Misaligned(
-                f"The ranks are out of step: rank {other} is {places[other][1]}, while rank 0 is {places[0][1]}. {_CURE}"
+                f"The ranks are out of step: rank {other} is {places[other][1]}, while rank 0 is {places[0][1]}. "
+                + _CURE
             )
         return result[: len(votes)]
 

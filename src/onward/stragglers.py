@@ -42,7 +42,7 @@ class Stragglers:
 
     def __init__(self, name: str, rank: int, world: int, progress: Callable[[], tuple[int, str]]) -> None:
         """`progress` gives the number of all-reduces that this rank has begun, and its place in the loop."""
-        self._store = dist.PrefixStore(f"onward/{name}", dist.distributed_c10d._get_default_store())
+        self._store = dist.distributed_c10d.PrefixStore(f"onward/{name}", dist.distributed_c10d._get_default_store())
         self._rank, self._world, self._progress = rank, world, progress
         self._trainer, self._closed = threading.get_ident(), threading.Event()
         self._thread = threading.Thread(target=self._post, name="onward-ranks", daemon=True)

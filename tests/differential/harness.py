@@ -73,7 +73,8 @@ class Draw:
             habit, chance.random() < 0.5, chance.random() < 0.4, chance.choice([0, 0, 0, 0, 1, 2]),
             ranks, chance.choice([1, 2, 2, 3, 5, 1000]),
             tuple(
-                (chance.choice(kinds) if number else "kill", chance.randrange(14 // ranks), chance.choice(places), chance.randrange(ranks))
+                (chance.choice(kinds) if number else "kill", chance.randrange(14 // ranks), chance.choice(places),
+                 chance.randrange(ranks))
                 for number in range(chance.randint(1, 4))
             ),
         )  # fmt: skip

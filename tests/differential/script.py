@@ -39,7 +39,8 @@ class PlainRun:
             self.position = self.position._replace(epoch=self.position.epoch + 1)
 
     def batches(self, *_, **__):
-        for self.position, batch in next(self.passes):
+        for position, batch in next(self.passes):
+            self.position = position
             yield batch
 
     steps = batches

@@ -256,8 +256,8 @@ class Vault:
                 "metrics": metrics["latest"],
             }
             notes = {name: {"kind": "object"} for name in state} | {"model": _notes_on(state["model"])}
-            whole = {"tracked": state, "notes": notes, "config": {"trainer": self._owner}, "metrics": metrics}
-            whole |= {"unstored": self._unstored, "rates": self._rates, "world": self.ranks.world}
+            whole: dict[str, Any] = {"tracked": state, "notes": notes, "metrics": metrics, "world": self.ranks.world}
+            whole |= {"unstored": self._unstored, "rates": self._rates, "config": {"trainer": self._owner}}
             snapshot = Snapshot.take(whole, facts, staging=self._staging)
             self._saver.submit(snapshot, time.monotonic() - started)
 

@@ -62,9 +62,8 @@ class Packer:
 
     def _can_rebuild(self, kind: type) -> bool:
         own = package_of(kind) == package_of(self.owner) != "torch"
-        return (
-            (own or dataclasses.is_dataclass(kind)) and kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
-        )
+        new: object = kind.__new__
+        return (own or dataclasses.is_dataclass(kind)) and new is object.__new__ and not hasattr(kind, "__del__")
 
     def pack(self, value: Any, depth: int = 0) -> Any:
         """What is still not storable is left as it is, for the encoder to name."""

@@ -11,7 +11,7 @@ import sysconfig
 import types
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -69,14 +69,18 @@ def is_users_file(path: str | None) -> bool:
     return not path or not (path.startswith(_INSTALLED) or "site-packages" in path or "dist-packages" in path)
 
 
-@functools.cache
+def _cached(question: Callable[[type], bool]) -> Callable[[type], bool]:
+    return functools.cache(question)
+
+
+@_cached
 def is_users_class(kind: type) -> bool:
     if package_of(kind) in sys.stdlib_module_names or kind.__module__.startswith("onward."):
         return False
     return is_users_file(getattr(sys.modules.get(kind.__module__), "__file__", None))
 
 
-@functools.cache
+@_cached
 def _is_torchs(kind: type) -> bool:
     return all(package_of(base) in ("torch", "builtins", "typing", "abc") for base in kind.__mro__)
 

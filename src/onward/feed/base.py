@@ -93,7 +93,8 @@ class Services:
     """While a feed finds its place again: what to say, and when to say it next."""
 
     def begin_replay(self, batches: int, why: str) -> None:
-        text = f"Replaying {units.count(batches, 'batch', 'batches')} of this epoch, without training, to find the place. {why}"
+        count = units.count(batches, "batch", "batches")
+        text = f"Replaying {count} of this epoch, without training, to find the place. {why}"
         self.replay = text, time.monotonic() + _QUIET_REPLAY
 
     def beat(self) -> None:

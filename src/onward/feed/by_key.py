@@ -47,7 +47,7 @@ class LoaderFeed(IndexedFeed):
         self.set_epoch()
         self.length = inspection.length_of(loader)
         batching = order.plain_batching(loader)
-        self._stride = batching and (batching.batch_size, order.replicas_of(loader))
+        self._stride = None if batching is None else (batching.batch_size, order.replicas_of(loader))
         """The batch size and the number of ranks."""
         self._consumed = 0
         """Samples of this epoch that were trained on with another stride."""

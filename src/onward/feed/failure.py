@@ -18,7 +18,8 @@ NO_SLOT = -1
 COLLATING = -2
 
 _NETWORK = re.compile(
-    r"(?i)connect|time[d ]*out|https?(error|status)|urlerror|socket|ssl|unavailable|throttl|slow ?down|too many requests"
+    r"(?i)connect|time[d ]*out|https?(error|status)|urlerror|socket|ssl|unavailable"
+    r"|throttl|slow ?down|too many requests"
     r"|stale|input/output|mount|network|\b(429|50[0234])\b|boto|curl|pipe:"
 )
 _MISTAKES = (

@@ -14,7 +14,6 @@ from onward.feed.base import Feed, Services
 from onward.feed.by_key import FunctionFeed, LoaderFeed, SequenceFeed
 from onward.feed.stream import StreamFeed
 
-
 PLAIN_TORCHDATA = "plain torchdata"
 """In the memory of a run that began in format 2 or later. An earlier run reads a StatefulDataLoader as a stream."""
 

@@ -204,7 +204,8 @@ class StreamFeed(Feed):
             bad = failure.slot >= 0 and failure.raised and not failure.passing and (alone or not failure.absent)
             if bad and self.step and all(one.slot == failure.slot for one in failures[-2:]):
                 message = (
-                    f"Halted at step {self.step:,}: {self._label(lane, failure.slot).name} {failure.reason}, each time. "
+                    f"Halted at step {self.step:,}: {self._label(lane, failure.slot).name} {failure.reason}, "
+                    "each time. "
                     "A generator that has raised cannot be read on. Mend that record, or catch the error in the "
                     "generator and pass over the record, then run again."
                 )

@@ -232,7 +232,7 @@ class Streamer:
         return {"dataset": nested.clone(lane.dataset.state_dict()), "generators": generators}
 
     def _wind(self, lane: _Lane, ticket: LaneTicket, start: Start, note: Callable[[int], None]) -> None:
-        """Takes the lane to the batch that is asked for: by the dataset's state if that proves whole, else by replay."""
+        """Takes the lane to the batch that is asked for: by the dataset's state if that is whole, else by replay."""
         used, lane.touched, lane.strayed = lane.touched, True, False
         if start.in_place and start.state is None:
             self._begin(lane, ticket.lane, start, None, ticket.number, start.read)
@@ -273,7 +273,7 @@ class Streamer:
         lane.samples = iter(lane.dataset)
 
     def _state_is_whole(self, lane: _Lane, ticket: LaneTicket, start: Start, note: Callable[[int], None]) -> bool:
-        """A state often leaves a shuffle buffer out. Then it does not lead where reading on from the one before does."""
+        """A state often leaves a shuffle buffer out. Then it leads elsewhere than reading on from the last does."""
         assert start.earlier is not None
         count = (
             max(_BATCHES_COMPARED, -(-_SAMPLES_COMPARED // self.batch_size))

@@ -54,14 +54,14 @@ class BoundsCheck(TorchFunctionMode):
 
     def __enter__(self) -> BoundsCheck:
         # nn.Transformer leaves its fast path, which has other bits, if this function reports a mode.
-        self._has_torch_function = torch.overrides.has_torch_function
-        torch.overrides.has_torch_function = self._as_if_absent
-        super().__enter__()
+        self._has_torch_function: Callable[[Any], bool] = torch.overrides.has_torch_function
+        torch.overrides.has_torch_function = self._as_if_absent  # type: ignore[assignment]
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *details: Any) -> None:
-        super().__exit__(*details)
-        torch.overrides.has_torch_function = self._has_torch_function
+        super().__exit__(*details)  # type: ignore[no-untyped-call]
+        torch.overrides.has_torch_function = self._has_torch_function  # type: ignore[assignment]
 
     def _as_if_absent(self, relevant_args: Any, /) -> bool:
         if torch.compiler.is_compiling() or torch.overrides._get_current_function_mode() is not self:

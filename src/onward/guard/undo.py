@@ -50,7 +50,7 @@ class _Lazy:
     def __init__(self, layer: nn.Module) -> None:
         self._layer, self._kind, self._attributes = layer, type(layer), dict(vars(layer))
         self._tables = [(table, dict(table)) for table in self._attributes.values() if isinstance(table, dict)]
-        tensors = [*layer._parameters.values(), *layer._buffers.values()]
+        tensors: list[Any] = [*layer._parameters.values(), *layer._buffers.values()]
         self._tensors: list[tuple[Any, type]] = [(one, type(one)) for one in tensors if is_lazy(one)]
 
     def restore(self) -> None:

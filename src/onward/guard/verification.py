@@ -129,10 +129,10 @@ class Verification:
             self._file.write(now)
 
     def note_pass(self, loss: float, norm: float) -> bool:
-        """Takes the results of the step's first forward and backward pass. Returns whether they are not the old ones."""
+        """Takes the results of the step's first forward and backward pass. Returns whether they have changed."""
         now = self._now
         now.loss, now.norm, now.rate = loss, norm, self._rate()
-        now.random = xxhash.xxh32_intdigest(torch.default_generator.get_state().numpy())
+        now.random = xxhash.xxh32_intdigest(torch.default_generator.get_state().numpy().data)
         now.gradient = math.nan if self._on_device else sum(_probe(one.grad) for one in self._probed[:1])
         return bool(self._difference("loss", "norm", "gradient"))
 

@@ -169,7 +169,7 @@ class Keeper:
         if target and target.rolled_back and self._ranks.any(self._tracked.restructured() != target.structure_at_head):
             raise Halt(
                 f"The run has rolled back to {target.stored.checkpoint}, and the script has changed the model's layers "
-                "or hooks since, which cannot be undone in this process. Run the same command again to go on from there."
+                "or hooks since, which cannot be undone in this process. Run the same command again to go on."
             )
 
     def _check_decisions(self, counts: dict[str, int]) -> None:

@@ -152,7 +152,7 @@ class Passes:
             if content == by_rank[0][0] or (keys and (keys, data) == by_rank[0][1:]):
                 message = (
                     f"Ranks 0 and {rank} have the same samples in step {self._keeper.cursor.step:,}, so one of them "
-                    "adds nothing. Give the DataLoader a DistributedSampler, or give each rank its own part of the data."
+                    "adds nothing. Give the DataLoader a DistributedSampler, or each rank its own part of the data."
                 )
                 self._services.journal.record("warning", message, step=self._keeper.cursor.step)
                 return

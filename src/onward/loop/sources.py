@@ -78,7 +78,7 @@ class Sources(SourceState):
         tracked.attributes |= {one.name: one for one in outermost}
         adapters = [opaque[id(one)] for one in inside.values() if id(one) in opaque]
         self._iterated = [one for one in adapters if hasattr(one.target, "__iter__")]
-        self._in_pass = [one.name for one in [*outermost, *adapters]]
+        self._in_pass = [one.name for one in outermost] + [one.name for one in adapters]
         self.is_kept = () in named or id(source) in opaque
         if inside and not self.is_kept:
             tracked.attributes[_UNNAMED] = tracked.watch_source(_UNNAMED, source, {id(one.root) for one in outermost})
@@ -148,7 +148,9 @@ class Sources(SourceState):
             found[name] = {
                 spell(name, route): seen.digest
                 for route, seen in tracked.sources[name].as_set_up().items()
-                if seen.kind is Kind.DATA and (route[-1] == "indices" or _holds_an_array(seen.value))
+                if seen.kind is Kind.DATA
+                and route not in tracked.sources[name].ignored
+                and (route[-1] == "indices" or _holds_an_array(seen.value))
             }
         return found
 

@@ -251,9 +251,9 @@ class Variables:
             variables = running.variables()
             for name in running.first:
                 set_again = level == "batches" and name in running.loop.in_outer_loop
-                if (name in self.found or set_again) and (reading := self._read(name, variables, running)) is not None:
-                    if reading[1] is None or (name not in self.found and reading[0] != _STORED):
-                        found[name] = reading[0]
+                reading = self._read(name, variables, running) if name in self.found or set_again else None
+                if reading and (reading[1] is None or (name not in self.found and reading[0] != _STORED)):
+                    found[name] = reading[0]
         return found
 
     def expect(self, stored: dict[str, str]) -> None:

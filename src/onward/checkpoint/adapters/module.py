@@ -81,6 +81,7 @@ class ModuleAdapter(Editable):
         return {
             "metadata": {self.key(key): value for key, value in getattr(live, "_metadata", {}).items()},
             "lazy": [self.key(key) for key, value in live.items() if is_lazy(value)],
+            "never_called": list(self._never_called()),
             "resized": [key for key, (one, stored) in buffers.items() if stored and self._shapes.get(key) != one.shape],
             "scratch": {key: buffer for key, (buffer, stored) in buffers.items() if not stored},
             "scripted": self._scripted,
@@ -117,8 +118,20 @@ class ModuleAdapter(Editable):
             key: dict(notes["metadata"].get(self.key(key), now)) for key, now in versions.items()
         }
         self.target.load_state_dict(fitting, strict=False)
+        self._finish_lazy_layers(notes)
         if not entering:
             self.return_to(notes["flags"], edits)
+
+    def _never_called(self) -> dict[str, Any]:
+        return {key: layer for key, layer in self.modules().items() if "_initialize_hook" in vars(layer)}
+
+    def _finish_lazy_layers(self, notes: dict[str, Any]) -> None:
+        """A lazy layer takes its real class at its first call. Loading its weights does not give it that."""
+        for key, layer in self._never_called().items():
+            if key not in notes.get("never_called", [key]) and not layer.has_uninitialized_params():
+                for hook in ("_initialize_hook", "_load_hook"):
+                    vars(layer).pop(hook).remove()
+                layer.__class__ = layer.cls_to_become or type(layer)
 
     def _restore_buffers(self, state: Any, notes: dict[str, Any], edits: list[Edit]) -> None:
         """Those that `load_state_dict` would miss or refuse: not persistent, resized, or made by a forward pass."""

@@ -75,7 +75,7 @@ def restore(
     packer: Packer,
 ) -> None:
     """Makes each optimizer's state what was stored, and leaves alone what already is."""
-    names = {id(parameter): name for name, parameter in reversed(parameters.items())}
+    names = {id(parameter): name for name, parameter in reversed(list(parameters.items()))}
     for path, one in family(optimizer).items():
         if path not in stored or (state := vars(one).get("state")) is None:
             continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from torch import nn
 
@@ -15,10 +16,12 @@ _WRAPPERS = {
 }
 
 
-@functools.cache
-def _wrapped_child(kind: type) -> str | None:
+def _child_name(kind: type) -> str | None:
     ours = (base for base in kind.__mro__ if base.__module__.startswith("torch."))
     return next((_WRAPPERS[base.__name__] for base in ours if base.__name__ in _WRAPPERS), None)
+
+
+_wrapped_child: Callable[[type], str | None] = functools.cache(_child_name)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
