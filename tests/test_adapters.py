@@ -95,6 +95,11 @@ def spoil(network):
         network.layers[0].weight.data[0] = torch.nan
 
 
+def overflow(network):
+    if network.calls == 4:
+        network.register_buffer("total", torch.tensor(torch.inf))
+
+
 def rest(_):
     pass
 
@@ -124,7 +129,7 @@ def _all_of_it(trainer, disk):
     assert attempt(run, suffer) == -signal.SIGKILL
     flip_bit(Path(status(run)["checkpoints"][-1]["path"], "state.safetensors"))
     assert [attempt(run, suffer) for _ in range(3)] == [128 + signal.SIGTERM, 0, 0]
-    assert attempt("spoilt", spoil) != 0
+    assert attempt("spoilt", spoil) != 0 != attempt("infinite", overflow)
 
 
 @pytest.mark.parametrize("trainer", [under_transformers, under_lightning])
@@ -138,6 +143,10 @@ def test_a_kill_a_flipped_bit_a_signal_and_a_full_disk_change_no_weight(trainer,
     assert (status(run)["state"], status(run)["step"]) == ("finished", 18) and "loss" in status(run)["metrics"]
     assert status("spoilt")["state"] == "halted"
     assert all(one.isfinite().all() for one in onward.load("spoilt")["model"].values())
+    assert "total is infinite" in status("infinite")["message"]
+    assert "calls" in status("calm")["untracked"][0] and status("calm")["exact"]
+    reasons = " ".join(one["reason"] for one in status(run)["inexact"])
+    assert "calls" in reasons and ("Lightning keeps no random state" in reasons) == (trainer is under_lightning)
     cli("export", run, "weights.safetensors").ok()
 
 
@@ -153,3 +162,25 @@ def test_two_ranks_save_on_a_signal_to_one_and_resume(trainer):
             assert rank.code == code, rank.err
     assert events("run", "resumed") and (status("run")["state"], status("run")["step"]) == ("finished", 9)
     assert_equal(onward.load("run")["model"], onward.load("calm")["model"])
+
+
+def _edited():
+    from transformers import Trainer, TrainingArguments
+
+    from onward.adapters.transformers import train
+
+    class Noisy(list):
+        def __getitem__(self, index):
+            return super().__getitem__(index) | {"points": torch.randn(4)}
+
+    for steps, rate in ((2, 0.1), (4, 0.2)):
+        arguments = TrainingArguments("run", max_steps=steps, learning_rate=rate, disable_tqdm=True, use_cpu=True)
+        trainer = Trainer(Network(0, rest), arguments, train_dataset=Noisy(samples()))
+        train(trainer, policy=onward.Policy(spikes="skip"))
+
+
+def test_what_an_adapter_cannot_honour_is_said():
+    Forked(_edited).ok()
+    said = " ".join(one["message"] for one in events("run", "warning") + events("run", "inexact"))
+    for words in ("Policy(spikes=...) has no effect", "learning rate is now 0.2", "loading draws random numbers"):
+        assert words in said
