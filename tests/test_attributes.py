@@ -14,6 +14,7 @@ from torch.utils import data
 from training import assert_equal, assert_resumes_exactly, crash_at, crashed, events, fit, small_model, status, told
 
 import onward
+from onward.checkpoint.tracked import Tracked
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.ao.quantization is deprecated", "ignore:Please use quant_min")
 
@@ -277,3 +278,15 @@ def test_a_lazy_layer_has_its_real_class_after_a_resume(tmp_path):
         return fit(directory, model, stop=stop, head=head)
 
     assert_resumes_exactly(tmp_path, script, (0, 4, 6))
+
+
+def test_an_attribute_at_the_address_of_a_freed_tensor_is_not_taken_for_it():
+    model = small_model()
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(6)).sum().backward()
+    optimizer.step()
+    tracked = Tracked({"model": model, "optimizer": optimizer}, dict)
+    freed = {id(one) for state in optimizer.state.values() for one in state.values()}
+    optimizer.state.clear()
+    model.hidden = (next(one for one in [torch.ones(1) for _ in range(10_000)] if id(one) in freed),)
+    assert not tracked.attributes["model"].unstorable()

@@ -165,7 +165,7 @@ class Vault:
 
     def watch(self, model: torch.nn.Module) -> None:
         """Notes how the model stands before training, to tell what becomes non-finite and what is not stored."""
-        self._model, held = model, {id(one) for one in [*model.parameters(), *model.buffers()]}
+        self._model, held = model, {id(one): one for one in [*model.parameters(), *model.buffers()]}
         self._attributes = Attributes("model", model, lambda: Survey(held))
         self._buffers = {name: digests.of(one) for name, one in self._unsaved_buffers().items()}
         weights = nested.arrays(model.state_dict(), "model")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -32,6 +33,7 @@ from onward.checkpoint.adapters.scheduler import SchedulerAdapter, inner_schedul
 from onward.checkpoint.attributes import Attributes, Changes
 from onward.checkpoint.edits import Edit
 from onward.checkpoint.foreign import Packer
+from onward.checkpoint.identities import Identities
 from onward.checkpoint.survey import Survey
 from onward.errors import UsageError
 from onward.state import State
@@ -175,19 +177,28 @@ class Tracked:
             "plain data, and the second puts that back."
         )
 
-    def stored_ids(self) -> set[int]:
-        """The ids of the tracked objects, and of the tensors that their state dicts are known to hold."""
-        found = {id(adapter.target) for adapter in self.adapters.values()}
-        found |= {id(tensor) for adapter in self.adapters.values() for _, tensor, _ in adapter.weights()}
+    def stored_ids(self) -> Identities:
+        """The tracked objects, and the tensors that their state dicts are known to hold."""
+        held = [adapter.target for adapter in self.adapters.values()]
+        # Holding an optimizer's state would keep a second copy alive wherever a step or a load replaces it.
+        states = weakref.WeakValueDictionary[int, torch.Tensor]()
+        for adapter in self.adapters.values():
+            for _, tensor, _ in adapter.weights():
+                if isinstance(adapter, OptimizerAdapter) and not tensor.requires_grad:
+                    states[id(tensor)] = tensor
+                else:
+                    held.append(tensor)
         for adapter in self.optimizers:
             for optimizer in wrapped_optimizers.family(adapter.target).values():
-                found |= {id(optimizer.param_groups), *map(id, optimizer.param_groups)}
-        return found
+                held += [optimizer.param_groups, *optimizer.param_groups]
+        return Identities(weakly_held=states).including(held)
 
-    def watch_source(self, name: str, source: Any, apart: Collection[int] = ()) -> Attributes:
+    def watch_source(self, name: str, source: Any, apart: Collection[Any] = ()) -> Attributes:
         """Notes how a dataset, sampler or loader stands. Its changes are stored once it is put in `attributes`."""
         # A source's generators are reseeded for each batch, so their state is of no account.
-        return Attributes(name, source, lambda: Survey(self._elsewhere.union(apart), _IN_A_SOURCE, generators=False))
+        return Attributes(
+            name, source, lambda: Survey(self._elsewhere.including(apart), _IN_A_SOURCE, generators=False)
+        )
 
     def changes(self, names: Iterable[str] | None = None, **options: Any) -> dict[str, Changes]:
         """The attributes that training has changed, by object."""

@@ -77,6 +77,8 @@ class Undo:
         self._changing_attributes: dict[str, set[Route]] = {module.name: set() for module in tracked.modules}
         self._tables: list[Any] = []
         self._layout: list[int] | None = None
+        self._in_layout: list[Any] = []
+        """What the layout's ids belong to, held so that nothing else can take one."""
         self._buffers: dict[str, Slot] = {}
         self._parameters: dict[str, Slot] = {}
         self._copies: dict[str, _Copy] = {}
@@ -116,6 +118,7 @@ class Undo:
             if adapter.kind == "tensor":
                 slots = self._parameters if adapter.target.requires_grad else self._buffers
                 slots[name] = {name: adapter.target}, name
+        self._in_layout = [one for tables in self._tables for table in tables[:2] for one in table.values()]
         self._layout, self.generation = self._read_layout(), self.generation + 1
 
     def save(self) -> None:

@@ -81,7 +81,7 @@ class Sources(SourceState):
         self._in_pass = [one.name for one in outermost] + [one.name for one in adapters]
         self.is_kept = () in named or id(source) in opaque
         if inside and not self.is_kept:
-            tracked.attributes[_UNNAMED] = tracked.watch_source(_UNNAMED, source, {id(one.root) for one in outermost})
+            tracked.attributes[_UNNAMED] = tracked.watch_source(_UNNAMED, source, [one.root for one in outermost])
             self._in_pass.append(_UNNAMED)
             if source is self._last_unnamed:
                 message = (

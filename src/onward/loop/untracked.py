@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from onward import digests, nested, randomness
 from onward.checkpoint.adapters.base import Functions
 from onward.checkpoint.adapters.scheduler import is_scheduler
+from onward.checkpoint.identities import Identities
 from onward.checkpoint.survey import SOURCES, Kind, Survey, attributes_of, closure_of
 from onward.checkpoint.tracked import Tracked, is_accelerator
 from onward.checkpoint.tree import HOW_TO_TRACK
@@ -43,7 +44,7 @@ def _kind_of_helper(value: Any) -> str:
     return "accelerator" if kind.__name__.endswith("Accelerator") and is_accelerator(value) else ""
 
 
-def covered_by(tracked: Tracked) -> dict[int, Any]:
+def covered_by(tracked: Tracked) -> Identities:
     """All that a checkpoint holds, by id: tracked objects, what is inside them, and the sources of data."""
     roots = {name: adapter.target for name, adapter in tracked.adapters.items() if adapter.kind != "module"}
     for adapter in tracked.adapters.values():
@@ -60,8 +61,8 @@ def covered_by(tracked: Tracked) -> dict[int, Any]:
         one.root for name, one in tracked.sources.items() if name in tracked.attributes or isinstance(one.root, SOURCES)
     ]
     # Holding them keeps their ids from being used again, which is too dear for a tensor that a step replaces.
-    lasting = {id(one): one for one in inside if type(one) not in nested.ATOMS and type(one) is not torch.Tensor}
-    return dict.fromkeys(tracked.stored_ids()) | lasting
+    lasting = (one for one in inside if type(one) not in nested.ATOMS and type(one) is not torch.Tensor)
+    return tracked.stored_ids().including(lasting)
 
 
 def _used_by(function: Any) -> dict[str, Any]:
@@ -79,7 +80,7 @@ def helpers(tracked: Tracked) -> dict[str, Any]:
     named = [(name, one) for name, one in script.reachable(script.variables()) if id(one) not in targets]
     if not (others := [(name, one, kind) for name, one in named if (kind := _kind_of_helper(one))]):
         return {}
-    covered, parameters, found = set(covered_by(tracked)), set(map(id, tracked.parameters().values())), {}
+    covered, parameters, found = covered_by(tracked), set(map(id, tracked.parameters().values())), {}
     for name, one, kind in others:
         if kind == "gradient scaler":
             matters = one.is_enabled()
@@ -89,7 +90,7 @@ def helpers(tracked: Tracked) -> dict[str, Any]:
             groups = getattr(getattr(one, "optimizer", one), "param_groups", ())
             matters = any(id(parameter) in parameters for group in groups for parameter in group["params"])
         if matters and id(one) not in covered:
-            covered.add(id(one))
+            covered = covered.including([one])
             found[f"the {kind} `{name}` ({type(one).__name__})"] = one
     return found
 
@@ -97,7 +98,7 @@ def helpers(tracked: Tracked) -> dict[str, Any]:
 def everything(tracked: Tracked) -> dict[str, Any]:
     """Also the models and generators that the script's variables name."""
     found = helpers(tracked)
-    covered = covered_by(tracked).keys() | set(map(id, found.values()))
+    covered = covered_by(tracked).including(found.values())
     for name, one in script.variables().items():
         kind = type(one)
         if id(one) in covered or _kind_of_helper(one) or isinstance(one, SOURCES):
@@ -115,8 +116,7 @@ class _Running:
     loop: liveness.Loop
     first: dict[str, tuple[str, Any]]
     """Each carried variable's digest at the first turn, and its value if a digest cannot tell it from another."""
-
-    covered: dict[int, Any]
+    covered: Identities
 
     def variables(self) -> dict[str, Any]:
         return script.variables_of(self.code)
@@ -133,7 +133,7 @@ class Variables:
         self._defined: dict[Any, set[str]] = {}
         """For each function with a loop, its variables before that loop's first turn."""
         self._optimizers: list[tuple[_Running, str, Any]] = []
-        self._covered: dict[int, Any] = {}
+        self._covered = Identities()
         self._named_by_functions: set[str] = set()
         self._expected: dict[str, str] = {}
         self.found: set[str] = set()
