@@ -67,7 +67,7 @@ class BoundsCheck(TorchFunctionMode):
         if torch.compiler.is_compiling() or torch.overrides._get_current_function_mode() is not self:
             return self._has_torch_function(relevant_args)
         with torch.overrides._pop_mode_temporarily():
-            return self._has_torch_function(relevant_args)
+            return bool(self._has_torch_function(relevant_args))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
