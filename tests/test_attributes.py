@@ -1,5 +1,6 @@
 """State that no state dict holds is stored where it is plain data: on modules, datasets, samplers and transforms."""
 
+import collections
 import copy
 import random
 import types
@@ -290,3 +291,10 @@ def test_an_attribute_at_the_address_of_a_freed_tensor_is_not_taken_for_it():
     optimizer.state.clear()
     model.hidden = (next(one for one in [torch.ones(1) for _ in range(10_000)] if id(one) in freed),)
     assert not tracked.attributes["model"].unstorable()
+
+
+@pytest.mark.parametrize("kind", [collections.namedtuple("Carry", "h"), types.SimpleNamespace, dict])
+def test_a_recurrent_state_in_an_object_is_named_and_one_in_a_dict_is_not(tmp_path, kind):
+    model = small_model()
+    fit(tmp_path, model, body=lambda run: setattr(model, "carry", kind(h=torch.rand(3))))
+    assert status(tmp_path)["untracked"] == ([] if kind is dict else ["model.carry"])

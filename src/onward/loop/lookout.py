@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from onward import units
+from onward import nested, units
 from onward.checkpoint.adapters.base import Adapter
 from onward.checkpoint.adapters.wrappers import is_compiled
-from onward.checkpoint.survey import spell
+from onward.checkpoint.survey import attributes_of, spell
 from onward.checkpoint.tracked import Tracked
 from onward.loop import script
 from onward.loop.cursor import Cursor
@@ -107,7 +107,7 @@ class Lookout:
         self.variables.leave("batches")
 
     def _look_at_objects(self, now: tuple[str, int]) -> None:
-        """An object that each step or each epoch makes anew needs no storing. One that outlives that would be lost."""
+        """An object that each step or each epoch makes anew is not stored. One that outlives that would be lost."""
         known, self._objects = self._objects, {}
         in_pass = self._steps_in_pass is not None
         for name, attributes in self._tracked.attributes.items():
@@ -123,6 +123,8 @@ class Lookout:
                             attributes.ignored.add(route)  # an iterator's own, which a replay makes again
                             continue
                         attributes.scratch.add(route)
+                        if held is not None and any(name == module.name for module in self._tracked.modules):
+                            self._name_if_it_holds_tensors(place, value)
                 self._objects[place] = value, since
                 # What a change of layers brings along comes back with it.
                 remade = route[-1] in self.variables.set_by_every_epoch or self.restructuring.is_near(place)
@@ -133,6 +135,15 @@ class Lookout:
                         "loses it unless the head of every epoch sets it, from run.position or a tracked State."
                     )
                     self._journal.once(place, "warning", message, untracked=place)
+
+    def _name_if_it_holds_tensors(self, place: str, value: Any) -> None:
+        """It may be a recurrent state, or only the last pass's outputs. Nothing shows which."""
+        if any(True for _ in nested.arrays([value, attributes_of(value)])) and not self.restructuring.is_near(place):
+            message = (
+                f"Each step sets {place} to a new {type(value).__name__}, which is not stored. If the next step reads "
+                "it, a resume will not be exact: keep its tensors in a plain tuple, list or dict instead."
+            )
+            self._journal.once(place, "warning", message, untracked=place)
 
     def state(self, cursor: Cursor) -> dict[str, Any]:
         self.look(cursor.step)
