@@ -53,7 +53,7 @@ def sniping(channel, draws, tally):
         while not done.wait(draws.uniform(2, 12)):
             for pulse in read_pulses(channel):
                 with suppress(psutil.Error):
-                    if "ending" not in pulse.notes and 0 < pulse.step < STEPS - 10:
+                    if pulse.info.ending is None and 0 < pulse.step < STEPS - 10:
                         trainer = psutil.Process(pulse.pid)
                         number = draws.choice([signal.SIGKILL, signal.SIGBUS, signal.SIGABRT])
                         draws.choice([trainer, *trainer.children()]).send_signal(number)

@@ -73,7 +73,7 @@ def test_replicas_are_written_once_shards_by_their_owners_and_every_part_counts(
     succeed("run", fsdp=fsdp)
     expected = onward.load("run")
     newest = Path(status("run")["checkpoints"][-1]["path"])
-    sizes = {name: entry["bytes"] for name, entry in catalog.read_manifest(newest)["files"].items()}
+    sizes = {name: entry["bytes"] for name, entry in catalog.read_manifest(newest).files.items()}
     share = sizes["rank-1.safetensors"] / sizes["state.safetensors"]
     assert 0.9 < share < 1.1 if fsdp else share < 0.02
     assert expected["model"]["rest.0.weight"].shape == (1000, 301)

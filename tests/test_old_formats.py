@@ -47,6 +47,20 @@ def test_a_stored_run_resumes(tmp_path, folder):
     assert status(tmp_path / "run")["metrics"] == status(tmp_path / "calm")["metrics"]
 
 
+def _keys(value, path=""):
+    if isinstance(value, dict):
+        return {found for key, item in value.items() for found in {f"{path}/{key}", *_keys(item, f"{path}/{key}")}}
+    return {found for item in value for found in _keys(item, path)} if isinstance(value, list) else set()
+
+
+@pytest.mark.parametrize("name", ["checkpoints/*4/manifest.json", "checkpoints/*4/state.json", "quarantine.jsonl"])
+def test_the_keys_that_are_written_are_those_of_the_stored_folder(tmp_path, name):
+    with pytest.raises(Crash):
+        script(tmp_path, stop=5)
+    written, stored = (next(folder.glob(name)).read_text() for folder in (tmp_path, FOLDERS / str(catalog.FORMAT)))
+    assert _keys(json.loads(written)) == _keys(json.loads(stored))
+
+
 if __name__ == "__main__":
     target = FOLDERS / str(catalog.FORMAT)
     with pytest.raises(Crash):

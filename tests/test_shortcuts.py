@@ -1,12 +1,10 @@
 """Each faster way gives what the ordinary one does."""
 
-import json
 import os
 import random
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -120,14 +118,14 @@ def test_a_nan_in_a_large_weight_is_seen_while_it_is_copied(tmp_path, place):
     assert all(onward.load(tmp_path, step)["weight"].isfinite().all() for step in range(4))
 
 
-def test_a_load_in_several_threads_gives_each_byte_and_misses_no_flipped_bit(tmp_path):
+def test_a_load_gives_each_byte_and_misses_no_flipped_bit(tmp_path):
     tracked = {str(number): torch.rand(size) for number, size in enumerate([3_000_001, 0, *range(1200), 1_500_000])}
     with onward.Run(tmp_path, tracked) as run:
         list(run.steps([0], 0))
     (path,) = tmp_path.rglob("state.safetensors")
-    expected = json.loads(path.with_name("manifest.json").read_text())["files"][path.name]
-    assert_equal(tensor_file.read_whole(path, expected), safetensors.torch.load_file(path))
+    assert_equal(dict(onward.load(path.parent)), tracked)
     for place in (0.1, 0.7, 0.999):
         flip_bit(path, place)
-        assert tensor_file.read_whole(path, expected) is None
+        with pytest.raises(onward.Halt, match="does not match its checksum"):
+            onward.load(path.parent)
         flip_bit(path, place)

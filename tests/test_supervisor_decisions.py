@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onward.record.memory import Memory
-from onward.record.pulse import Phase, Reading
+from onward.record.pulse import Phase, Reading, TrainerInfo
 from onward.supervisor.output import Screen
 from onward.supervisor.patience import HangWatch, LeakWatch, stopping_margin
 from onward.supervisor.verdicts import History, classify
 
 
 def pulse(step=5, phase=Phase.STEPPING, pid=1, **notes):
-    return Reading(pid, 1, phase, step, 0, 0, {"rank": pid - 1, **notes})
+    return Reading(pid, 1, phase, step, 0, 0, TrainerInfo(pid - 1, **notes))
 
 
 TORCHRUN = "failed (exitcode: -11) local_rank: 1 (pid: 2) of binary: python"
@@ -66,13 +66,13 @@ def test_a_suspect_is_guilty_only_at_the_second_death():
     for slot, deaths in [(None, None), (None, []), ("0:3", []), ("0:5", []), ("0:5", ["0:5"])]:
         suspect = slot and {"slot": slot, "call": 0}
         history = history.after(classify(-11, [pulse(suspect=suspect)], ""), progressed=False)
-        careful = history.orders().get("careful")
+        careful = history.hints().to_dict().get("careful")
         assert (careful and [death["slot"] for death in careful["deaths"]]) == deaths
 
 
 def test_crashes_in_validation_start_no_careful_attempt():
     crash = classify(-11, [pulse(phase=Phase.OUTSIDE)], "")
-    assert "careful" not in History().after(crash, progressed=False).after(crash, progressed=False).orders()
+    assert "careful" not in History().after(crash, progressed=False).after(crash, progressed=False).hints().to_dict()
 
 
 def hang_after(watch, gap, phase=Phase.STEPPING, busy=False):

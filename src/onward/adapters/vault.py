@@ -31,11 +31,12 @@ from onward.loop.signals import Signals
 from onward.policy import Policy
 from onward.ranks import Ranks
 from onward.record import claims
+from onward.record.catalog import Manifest
 from onward.record.journal import Journal
 from onward.record.layout import Folder
 from onward.record.metrics import Metrics
 from onward.record.ownership import Ownership
-from onward.record.pulse import Phase, Pulse, import_facts
+from onward.record.pulse import Phase, Pulse, TrainerInfo, import_facts
 
 Capture = Callable[[], dict[str, Any]]
 """Returns the state, with the weights under "model". Every rank calls it."""
@@ -81,7 +82,18 @@ class Vault:
         folder, self._keeping, self._owner = keeping.folder, keeping, keeping.owner
         self.ranks = ranks = Ranks()
         self.journal = Journal(folder, ranks.rank, ranks.world)
-        self._metrics, self._pulse = Metrics(folder.metrics, writes=ranks.first), Pulse()
+        self._metrics, self._pulse = (
+            Metrics(folder.metrics, writes=ranks.first),
+            Pulse(
+                TrainerInfo(
+                    ranks.rank,
+                    ranks.world,
+                    str(folder.path),
+                    claims.claimed_folders()[:100],
+                    import_facts(torch.__file__),
+                )
+            ),
+        )
         self.signals = Signals(aloud=ranks.first, before_sudden_exit=lambda: None)
         self.signals.deferring, self._wanted, self._step, self._epoch = True, False, 0, 0
         store = Store(folder, keeping.keep, keeping.spare, Ranks(alone=True))
@@ -104,10 +116,6 @@ class Vault:
             if ranks.first:
                 stack.callback(self._ownership.release)
                 self._ownership.acquire()
-            self._pulse.connect(
-                ranks.rank, directory=str(folder.path), world=ranks.world, imports=import_facts(torch.__file__)
-            )
-            self._pulse.note(folders=claims.claimed_folders()[:100])
             self.journal.listeners.append(self._pulse.relay)
             self.recalled = self._recall()
             self._warn_of_policy()
@@ -125,7 +133,7 @@ class Vault:
         if (stored.state["config"] or {}).get("trainer") != self._owner:
             raise UsageError(f"{folder.path} was not written under {self._owner}. Choose another folder.")
         recall.pass_over(damage, stored.checkpoint, self.journal, self.ranks)
-        self._step, self._epoch = stored.manifest["step"], stored.manifest["epoch"]
+        self._step, self._epoch = stored.manifest.step, stored.manifest.epoch
         message = f"Resuming {folder.path} at step {self._step:,}, epoch {self._epoch:,}."
         self.journal.record("resumed", message, step=self._step, epoch=self._epoch, path=str(stored.checkpoint.path))
         self._saver.forget_after(self._step)
@@ -241,20 +249,9 @@ class Vault:
             )
         if self.ranks.first:
             metrics = self._metrics.mark(self._step)
-            facts: dict[str, Any] = {
-                "step": self._step,
-                "epoch": self._epoch,
-                "batch": 0,
-                "loop": 0,
-                "time": round(time.time(), 3),
-            }
-            facts |= {
-                "reason": reason,
-                "resumable": True,
-                "best": None,
-                "milestone": False,
-                "metrics": metrics["latest"],
-            }
+            facts = Manifest(
+                self._step, self._epoch, time=round(time.time(), 3), reason=reason, metrics=metrics["latest"]
+            )
             notes = {name: {"kind": "object"} for name in state} | {"model": _notes_on(state["model"])}
             whole: dict[str, Any] = {"tracked": state, "notes": notes, "metrics": metrics, "world": self.ranks.world}
             whole |= {"unstored": self._unstored, "rates": self._rates, "config": {"trainer": self._owner}}
@@ -287,5 +284,5 @@ class Vault:
             else:
                 ending = kind_of(error, self.ranks.world)
                 self.journal.record("crashed", own=True, **place, kind=ending, error=one_line(error))
-            self._pulse.note(ending=ending, error=one_line(error) if error else "", saved=self._saver.safe_step)
+            self._pulse.note_ending(ending, one_line(error) if error else "")
             self._pulse.beat(Phase.ENDED)

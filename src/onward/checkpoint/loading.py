@@ -15,12 +15,11 @@ import safetensors.torch
 import torch
 
 from onward import randomness, units
-from onward.checkpoint import tensor_file
 from onward.checkpoint.snapshot import part_name
 from onward.checkpoint.tree import Decoder
 from onward.errors import Halt, UsageError, one_line
 from onward.record import catalog, claims
-from onward.record.catalog import Checkpoint, Damaged
+from onward.record.catalog import Checkpoint, Damaged, Manifest
 from onward.record.journal import say
 from onward.record.layout import Folder
 
@@ -31,14 +30,14 @@ OPEN_RUNS: dict[str, Callable[[str | int], Callable[[int], None]]] = {}
 @dataclass(frozen=True)
 class Stored:
     checkpoint: Checkpoint
-    manifest: dict[str, Any]
+    manifest: Manifest
     state: dict[str, Any]
 
 
 def read(path: Path, *, rank: int = 0, world: int | None = None) -> Stored:
     """With `world`, the state that `rank` restores. Without, private CPU copies of rank 0's, with shards joined."""
     manifest = catalog.read_manifest(path)
-    stored_world = manifest.get("world", 1)
+    stored_world = manifest.world
     own = rank % stored_world
 
     @cache
@@ -46,12 +45,10 @@ def read(path: Path, *, rank: int = 0, world: int | None = None) -> Stored:
         name = part_name(number)
         catalog.verify_file(path, manifest, f"{name}.json")
         file = f"{name}.safetensors"
-        # A restore maps the file, since it copies into tensors that exist already.
-        tensors = tensor_file.read_whole(path / file, manifest["files"].get(file, {})) if world is None else None
-        if tensors is None:
-            catalog.verify_file(path, manifest, file)
-            tensors = catalog.reading(path / file, lambda: safetensors.torch.load_file(path / file))
-            tensors = {key: one.clone() for key, one in tensors.items()} if world is None else tensors
+        catalog.verify_file(path, manifest, file)
+        tensors = catalog.reading(path / file, lambda: safetensors.torch.load_file(path / file))
+        if world is None:  # a restore keeps the file mapped, since it copies into tensors that exist already
+            tensors = {key: one.clone() for key, one in tensors.items()}
         return json.loads(catalog.reading(text := path / f"{name}.json", text.read_bytes)), tensors
 
     def pieces_of(key: str) -> list[tuple[list[int], torch.Tensor]]:
@@ -69,7 +66,7 @@ def read(path: Path, *, rank: int = 0, world: int | None = None) -> Stored:
         ) from None
     if rank >= stored_world and "run" in state:
         _give_own_random_state(state, rank)
-    return Stored(Checkpoint(manifest["step"], 0, path), manifest, state)
+    return Stored(Checkpoint(manifest.step, 0, path), manifest, state)
 
 
 def _give_own_random_state(state: dict[str, Any], rank: int) -> None:
@@ -112,7 +109,7 @@ def _candidates(folder: Folder, which: str | int) -> list[Checkpoint]:
     if which == "latest":
         return found
     if which == "best":
-        if best := [checkpoint for checkpoint, manifest in catalog.readable(folder) if manifest["best"]]:
+        if best := [checkpoint for checkpoint, manifest in catalog.readable(folder) if manifest.best]:
             return best
         raise UsageError(
             f"{folder.path} has no best checkpoint. Train with best='min:NAME' and log that metric, or load 'latest'."

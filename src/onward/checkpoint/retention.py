@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from onward.record.catalog import Manifest
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,8 @@ class Held:
     milestone: bool = False
 
     @classmethod
-    def of(cls, manifest: Mapping[str, Any]) -> Held:
-        return cls(manifest["step"], manifest["resumable"], bool(manifest["best"]), manifest["milestone"])
+    def of(cls, manifest: Manifest) -> Held:
+        return cls(manifest.step, manifest.resumable, bool(manifest.best), manifest.milestone)
 
 
 def pinned(held: Sequence[Held]) -> set[int]:

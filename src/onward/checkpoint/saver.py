@@ -48,7 +48,7 @@ class Saver:
 
     @property
     def holds_a_best(self) -> bool:
-        return any(snapshot.facts["best"] for snapshot in self._unsaved)
+        return any(snapshot.manifest.best for snapshot in self._unsaved)
 
     def wait(self, timeout: float | None = None) -> None:
         if self._thread is not None:
@@ -60,7 +60,7 @@ class Saver:
     def clear_the_way(self) -> None:
         """Call before taking a snapshot, so that memory holds one at a time. An unwritten best is worth a second."""
         self.wait()
-        self._unsaved = [snapshot for snapshot in self._unsaved if snapshot.facts["best"]]
+        self._unsaved = [snapshot for snapshot in self._unsaved if snapshot.manifest.best]
 
     def forget_after(self, step: int) -> None:
         self.wait()
@@ -71,8 +71,8 @@ class Saver:
     def submit(self, snapshot: Snapshot, stall: float) -> None:
         self.clear_the_way()
         self.size, self._gave_up = snapshot.byte_count, False
-        self._unsaved = [snapshot] if snapshot.facts["best"] else [*self._unsaved, snapshot]
-        if snapshot.facts["resumable"]:
+        self._unsaved = [snapshot] if snapshot.manifest.best else [*self._unsaved, snapshot]
+        if snapshot.manifest.resumable:
             self.last = replace(self.last, step=snapshot.step, at=time.monotonic())
         self._start(stall, training=True)
 
@@ -144,7 +144,7 @@ class Saver:
         if self.last.failures:
             message = f"Step {step:,} is saved: checkpoints are being written again. {message}".strip()
             self._said_at.clear()
-        if snapshot.facts["resumable"]:
+        if snapshot.manifest.resumable:
             self.safe_step = step
         self._journal.record(
             "saved",
@@ -152,7 +152,7 @@ class Saver:
             aloud=self._worth_saying(topic),
             step=step,
             path=str(outcome.path),
-            reason=snapshot.facts["reason"],
+            reason=snapshot.manifest.reason,
             bytes=outcome.byte_count,
             stall=round(stall, 4),
             seconds=round(seconds, 4),

@@ -13,6 +13,7 @@ from onward.checkpoint import tensor_file
 from onward.checkpoint.staging import Staging
 from onward.checkpoint.tree import Encoder
 from onward.ranks import Ranks
+from onward.record.catalog import Manifest
 
 
 def part_name(rank: int) -> str:
@@ -29,8 +30,7 @@ def _unlike_first_rank(encoder: Encoder, ranks: Ranks) -> dict[str, torch.Tensor
 
 @dataclass(frozen=True)
 class Snapshot:
-    facts: dict[str, Any]
-    """For the manifest."""
+    manifest: Manifest
     files: dict[str, tensor_file.Contents]
     live: bool = False
     """It refers to the live tensors, so it is void once training goes on."""
@@ -39,7 +39,7 @@ class Snapshot:
     def take(
         cls,
         state: Any,
-        facts: dict[str, Any],
+        manifest: Manifest,
         ranks: Ranks | None = None,
         *,
         live: bool = False,
@@ -51,7 +51,7 @@ class Snapshot:
         own = encoder.tensors if ranks is None or ranks.world == 1 else _unlike_first_rank(encoder, ranks)
         part, tensors = part_name(ranks.rank if ranks else 0), tensor_file.blocks(own)
         return cls(
-            facts,
+            manifest,
             {
                 f"{part}.json": tensor_file.Contents(text.encode()),
                 f"{part}.safetensors": tensors if live else (staging or Staging()).copy(tensors),
@@ -61,7 +61,7 @@ class Snapshot:
 
     @property
     def step(self) -> int:
-        return int(self.facts["step"])
+        return self.manifest.step
 
     @property
     def byte_count(self) -> int:

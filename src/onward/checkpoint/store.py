@@ -8,16 +8,15 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from onward.checkpoint import retention, tensor_file
 from onward.checkpoint.retention import Held
 from onward.checkpoint.snapshot import Snapshot
 from onward.ranks import Ranks
 from onward.record import catalog
-from onward.record.catalog import Checkpoint, Damaged, Unreadable
+from onward.record.catalog import Checkpoint, Damaged, FileEntry, Unreadable
 from onward.record.layout import Folder, make_folder, make_link, sync_folder
 
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -63,7 +62,7 @@ def publish(
 ) -> OSError | None:
     """Every rank writes its part; the checkpoint exists only once all are synced. Returns what prevented that."""
     partial = shelf / (catalog.PARTIAL + name)
-    result: dict[str, Any] | OSError
+    result: dict[str, FileEntry] | OSError
     try:
         if ranks.first:
             make_folder(shelf)
@@ -86,7 +85,7 @@ def publish(
         try:
             if failure is None:
                 files = {file: entry for one in results if isinstance(one, dict) for file, entry in one.items()}
-                manifest = catalog.seal({**snapshot.facts, "world": ranks.world, "files": files})
+                manifest = catalog.seal(replace(snapshot.manifest, files=files).to_dict())
                 tensor_file.write_synced(partial / catalog.MANIFEST, [memoryview(manifest)])
                 sync_folder(partial)
                 os.rename(partial, shelf / name)

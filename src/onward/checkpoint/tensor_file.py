@@ -8,8 +8,6 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,8 @@ from typing import Any
 import torch
 import xxhash
 
-from onward import digests, pages
+from onward import digests
+from onward.record.catalog import FileEntry
 from onward.record.layout import sync_file
 
 DTYPE_CODES = {
@@ -35,8 +34,6 @@ DTYPE_CODES = {
     torch.bool: "BOOL",
 }
 _BLOCK = 1 << 22
-_READERS, _VIEWS_IN_A_READ = 4, 512
-_LARGEST_HEADER = 100_000_000
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -78,48 +75,6 @@ def blocks(tensors: Mapping[str, torch.Tensor]) -> Contents:
     return Contents(len(text).to_bytes(8, "little") + text, data)
 
 
-def read_whole(path: Path, expected: Mapping[str, Any]) -> dict[str, torch.Tensor] | None:
-    """Private tensors, checked in the one pass that reads them. None if anything is amiss."""
-    digest, tensors, types = xxhash.xxh3_128(), {}, {code: dtype for dtype, code in DTYPE_CODES.items()}
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError), open(path, "rb") as file:
-        left = os.fstat(file.fileno()).st_size - 8
-        length = int.from_bytes(head := file.read(8), "little")
-        if (left := left - length) < 0 or length > _LARGEST_HEADER:
-            return None
-        digest.update(head + (text := file.read(length)))
-        entries = [item for item in json.loads(text).items() if item[0] != "__metadata__"]
-        views = []
-        for key, entry in sorted(entries, key=lambda item: item[1]["data_offsets"]):
-            start, end = entry["data_offsets"]
-            if (left := left - (end - start)) < 0:
-                return None
-            raw = pages.empty(end - start, torch.uint8)
-            views.append(raw.numpy().data)
-            tensors[key] = raw.view(types[entry["dtype"]]).reshape(entry["shape"])
-        for view in _filled(file.fileno(), 8 + length, views):
-            digest.update(view)
-        return tensors if not left and digest.hexdigest() == expected["xxh3_128"] else None
-    return None
-
-
-def _filled(descriptor: int, offset: int, views: list[memoryview]) -> Iterator[memoryview]:
-    """Yields them in order, in pieces, while threads read on. A short read shows in the checksum."""
-    reads: list[tuple[int, list[memoryview]]] = [(offset, [])]
-    for piece in (view[start : start + _BLOCK] for view in views for start in range(0, len(view), _BLOCK)):
-        if offset - reads[-1][0] >= _BLOCK or len(reads[-1][1]) == _VIEWS_IN_A_READ:
-            reads.append((offset, []))
-        reads[-1][1].append(piece)
-        offset += len(piece)
-
-    def read(place: tuple[int, list[memoryview]]) -> list[memoryview]:
-        os.preadv(descriptor, place[1], place[0])
-        return place[1]
-
-    with ThreadPoolExecutor(min(_READERS, os.cpu_count() or 1), "onward-read") as pool:
-        for pieces in pool.map(read, reads) if len(reads) > 1 else map(read, reads):
-            yield from pieces
-
-
 def _batched(views: Iterable[memoryview]) -> Iterator[memoryview]:
     """Joins small tensors and cuts large ones: each system call costs the trainer a hand-over of the GIL."""
     small = bytearray()
@@ -138,9 +93,7 @@ def _batched(views: Iterable[memoryview]) -> Iterator[memoryview]:
         yield memoryview(small)
 
 
-def write_synced(
-    path: Path, views: Iterable[memoryview], progress: Callable[[], None] = lambda: None
-) -> dict[str, Any]:
+def write_synced(path: Path, views: Iterable[memoryview], progress: Callable[[], None] = lambda: None) -> FileEntry:
     """Returns the file's entry for a manifest."""
     digest, length = xxhash.xxh3_128(), 0
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)

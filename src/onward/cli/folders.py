@@ -39,8 +39,8 @@ def _examined(folder: Folder, *, verify: bool) -> list[dict[str, Any]]:
         row: dict[str, Any] = {"step": checkpoint.step, "path": str(checkpoint.path.absolute()), "damage": None}
         try:
             manifest = catalog.verify(checkpoint.path) if verify else catalog.read_manifest(checkpoint.path)
-            row |= {key: manifest[key] for key in ("epoch", "time", "resumable", "best", "milestone")}
-            row["bytes"] = catalog.size_of(manifest)
+            row |= {key: manifest.to_dict()[key] for key in ("epoch", "time", "resumable", "best", "milestone")}
+            row["bytes"] = manifest.byte_count
         except catalog.Damaged as damage:
             row["damage"] = str(damage)
         if row["damage"] is None or checkpoint.path.exists():  # a running trainer may have just pruned it
@@ -91,7 +91,8 @@ def _prune(folder: Folder, keep: int) -> None:
         whole = [row for row in rows if not row["damage"]]
         if not any(row["resumable"] for row in whole):
             raise UsageError(f"{folder.path} has no whole checkpoint, so nothing is pruned.")
-        surplus = [whole[index] for index in retention.surplus(list(map(retention.Held.of, whole)), keep)]
+        held = [retention.Held.of(catalog.Manifest.from_dict(row)) for row in whole]
+        surplus = [whole[index] for index in retention.surplus(held, keep)]
         doomed = [Path(row["path"]) for row in rows if row["damage"] or row in surplus]
         doomed = [path for path in doomed if path.parent in [shelf.absolute() for shelf in folder.own_shelves()]]
         for path in doomed:

@@ -120,13 +120,13 @@ def _configuration(runs: list[_Run]) -> _Markup:
 
 def _details(run: _Run, *, unfolded: bool) -> _Markup:
     readable = catalog.readable(run.folder)
-    best = [checkpoint for checkpoint, manifest in readable if manifest["best"]][-1:]
+    best = [checkpoint for checkpoint, manifest in readable if manifest.best][-1:]
     checkpoints = (
         [
             f"{checkpoint.step:,}",
-            _when(manifest["time"]),
-            _tag("data", units.size(catalog.size_of(manifest))),
-            ", ".join(["best"] * (checkpoint in best) + ["milestone"] * manifest["milestone"]),
+            _when(manifest.time),
+            _tag("data", units.size(manifest.byte_count)),
+            ", ".join(["best"] * (checkpoint in best) + ["milestone"] * manifest.milestone),
         ]
         for checkpoint, manifest in readable
     )

@@ -42,9 +42,9 @@ def status(folder: Folder) -> dict[str, Any]:
         elif kind in ("saved", "save_failed"):
             unsaved = str(event.get("message")) if kind == "save_failed" else ""
     latest: dict[str, Any] = {}
-    resumable = [manifest for _, manifest in catalog.readable(folder) if manifest["resumable"]]
+    resumable = [manifest for _, manifest in catalog.readable(folder) if manifest.resumable]
     if resumable:
-        place, latest = resumable[-1], dict(resumable[-1]["metrics"])
+        place, latest = resumable[-1].to_dict(), dict(resumable[-1].metrics)
     recent: dict[str, Any] = {}
     for record in metrics.back_to(folder.metrics, place["step"]):
         if not recent:

@@ -15,7 +15,7 @@ from onward.policy import Policy
 from onward.ranks import Ranks
 from onward.record.journal import Journal
 from onward.record.ledger import Entry
-from onward.record.pulse import Phase, Pulse
+from onward.record.pulse import Phase, Pulse, RestartHints
 from onward.record.quarantine import Quarantine, describe
 
 _RETRIES_ALOUD = 20
@@ -78,6 +78,7 @@ class Services:
     ranks: Ranks
     stopping: Callable[[], bool]
     source: SourceState
+    hints: RestartHints
     seed: int = 0
     memory: dict[str, Any] = field(default_factory=dict)
     """What must outlive an epoch. It is stored in checkpoints."""

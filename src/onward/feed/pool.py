@@ -189,9 +189,7 @@ class Pool:
         slowest = self._services.slowest_load
         learnt = max(_SHORTEST_TIMEOUT, _TIMEOUT_FACTOR * slowest) if slowest else _FIRST_TIMEOUT
         # What looked like a hang may have been a slow sample, so the retry gets longer.
-        given = (
-            self._services.policy.load_timeout or self._loader.timeout or self._services.pulse.orders["hang_timeout"]
-        )
+        given = self._services.policy.load_timeout or self._loader.timeout or self._services.hints.hang_timeout
         return float(given) if given else learnt * (3 if self._had_a_hang else 1)
 
     def result(self, job: Job) -> Any:

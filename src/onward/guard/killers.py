@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from onward.guard.examination import Culprit
 from onward.guard.parts import Limit, Member, Part, cycled
 from onward.guard.trial import Trial
-from onward.record.pulse import Pulse
+from onward.record.pulse import Death, Pulse
 
 
-def convicted(members: list[Member], deaths: list[dict[str, Any]], step: int) -> list[Culprit]:
+def convicted(members: list[Member], deaths: list[Death], step: int) -> list[Culprit]:
     """The suspects under which earlier attempts died, as the supervisor passed them on."""
     culprits = []
     for death in deaths:
@@ -30,9 +29,9 @@ def try_each(trial: Trial, members: list[Member], limit: Limit, pulse: Pulse, ca
     """If this returns, no sample kills by itself. If not, the supervisor finds the suspect's name in the pulse."""
     for member in members:
         for slot, parts in _suspects(trial, member, limit):
-            pulse.note(suspect={"slot": slot, "call": call})
+            pulse.note_suspect({"slot": slot, "call": call})
             trial.probe(parts)
-            pulse.note(suspect=None)
+            pulse.note_suspect(None)
 
 
 def _suspects(trial: Trial, member: Member, limit: Limit) -> Iterator[tuple[str, list[Part]]]:

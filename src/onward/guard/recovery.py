@@ -23,6 +23,7 @@ from onward.policy import Policy
 from onward.record.journal import Journal
 from onward.record.layout import Folder
 from onward.record.ledger import Entry
+from onward.record.pulse import RestartHints
 from onward.record.quarantine import Quarantine, describe
 
 
@@ -62,8 +63,16 @@ class Case:
 
 class Recovery:
     def __init__(
-        self, bench: Bench, watch: Watch, quarantine: Quarantine, policy: Policy, journal: Journal, folder: Folder
+        self,
+        bench: Bench,
+        watch: Watch,
+        quarantine: Quarantine,
+        policy: Policy,
+        journal: Journal,
+        folder: Folder,
+        hints: RestartHints,
     ) -> None:
+        self._hints = hints
         self._bench, self._ranks, self._watch = bench, bench.ranks, watch
         self._quarantine, self._policy, self._journal, self._folder = quarantine, policy, journal, folder
         self._transients: deque[int] = deque()
@@ -80,13 +89,10 @@ class Recovery:
             self.replay.run(loss_fn, case.parts())
         for entry in self._quarantine.found_in_step(case.step, case.call, self._ranks.rank):
             self._drop_again(case, entry)
-        careful = self._bench.pulse.orders.get("careful", {})
-        if careful.get("step") == case.step:
-            self._find_killers(case, careful["deaths"])
-        if careful.get("step") == case.step or (
-            self.compiled and (case.step < FIRST_STEPS or case.step == self.retried_step)
-        ):
-            return self._dry_run(case, only_bounds=careful.get("step") != case.step)
+        if careful := self._hints.is_careful_at(case.step):
+            self._find_killers(case)
+        if careful or (self.compiled and (case.step < FIRST_STEPS or case.step == self.retried_step)):
+            return self._dry_run(case, only_bounds=not careful)
         return True
 
     @staticmethod
@@ -104,10 +110,10 @@ class Recovery:
                 if label and (label.key == entry.key if entry.key else label.name == entry.name):
                     case.drop(f"{member.number}:{slot}")
 
-    def _find_killers(self, case: Case, deaths: list[dict[str, Any]]) -> None:
+    def _find_killers(self, case: Case) -> None:
         pulse, parallel = self._bench.pulse, self._bench.parallel
-        pulse.note(suspect=None)
-        own = [death for death in deaths if death["rank"] == self._ranks.rank and death["call"] == case.call]
+        pulse.note_suspect(None)
+        own = self._hints.deaths_of(self._ranks.rank, case.call)
         self._set_aside(case, killers.convicted(case.members, own, case.step))
         if parallel.can_probe:
             with parallel.probing():

@@ -40,7 +40,9 @@ def leave(folder: Folder, batch: Any, random: Any, position: dict[str, int], dec
         measure.encode(batch, ("batch",))
         if measure.byte_count <= _LARGEST_BATCH:
             state["batch"] = batch
-    snapshot = Snapshot.take({"tracked": state, "decisions": decisions}, {"step": position["step"]})
+    snapshot = Snapshot.take(
+        {"tracked": state, "decisions": decisions}, catalog.Manifest(position["step"], resumable=False)
+    )
     free = store.Disk.under(folder.path).free
     if free is not None and free < 4 * snapshot.byte_count:  # checkpoints need the room more
         return None
@@ -73,7 +75,7 @@ class Replay:
                 f"ONWARD_REPLAY is {path}, which is not one of a run's reproductions/ ({error})."
             ) from None
         run = Folder(path.resolve().parent.parent)
-        usable = [checkpoint for checkpoint, manifest in catalog.readable(run) if manifest["resumable"]]
+        usable = [checkpoint for checkpoint, manifest in catalog.readable(run) if manifest.resumable]
         earlier = [checkpoint for checkpoint in usable if checkpoint.step <= position["step"]]
         scratch = tempfile.TemporaryDirectory(prefix="onward-replay-")
         copy = Folder(Path(scratch.name))

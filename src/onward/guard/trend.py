@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import statistics
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+
+from onward.record.schema import Schema, stored_as
 
 _WINDOW = 200
 _WARM_UP = 20
@@ -15,21 +17,22 @@ _FLAT_STEPS = 10
 
 
 @dataclass
-class Trend:
-    seen: int = 0
-    mean: float = 0.0
-    deviation: float = 0.0
-    first_level: float = 0.0
-    reported_at: int | None = None
-    recent: deque[tuple[int, float, float, bool]] = field(default_factory=lambda: deque(maxlen=_WINDOW))
+class Trend(Schema):
+    """Running statistics of one loss and its gradient norm."""
+
+    seen: int = stored_as("seen", 0)
+    mean: float = stored_as("mean", 0.0)
+    deviation: float = stored_as("deviation", 0.0)
+    first_level: float = stored_as("first_level", 0.0)
+    reported_at: int | None = stored_as("reported_at", None)
+    recent: deque[tuple[int, float, float, bool]] = stored_as("recent", ())
     """Step, loss, norm, and whether it was a spike."""
 
-    def state(self) -> dict[str, Any]:
-        return dict(vars(self), recent=[list(entry) for entry in self.recent])
+    def __post_init__(self) -> None:
+        self.recent = deque(((step, loss, norm, spike) for step, loss, norm, spike in self.recent), _WINDOW)
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Trend:
-        return cls(**{**state, "recent": deque(map(tuple, state["recent"]), _WINDOW)})
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"recent": [list(entry) for entry in self.recent]}
 
     def is_spike(self, loss: float, deviations: float) -> bool:
         # Late in training the loss is so near zero that any hard batch would pass the first test.

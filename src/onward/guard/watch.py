@@ -34,12 +34,12 @@ class Watch:
 
     def state(self) -> dict[str, Any]:
         return {
-            "trends": {call: trend.state() for call, trend in self.trends.items()},
+            "trends": {call: trend.to_dict() for call, trend in self.trends.items()},
             "skipped": self._skipped_in_a_row,
         }
 
     def restore(self, state: dict[str, Any], step: int) -> None:
-        self.trends = defaultdict(Trend, {call: Trend.from_state(trend) for call, trend in state["trends"].items()})
+        self.trends = defaultdict(Trend, {call: Trend.from_dict(trend) for call, trend in state["trends"].items()})
         self._skipped_in_a_row = dict(state["skipped"])
         self._sound_at, self.trouble = step, None
 

@@ -51,7 +51,7 @@ from onward.record.layout import Folder
 from onward.record.ledger import Ledger
 from onward.record.metrics import Metrics
 from onward.record.ownership import Ownership
-from onward.record.pulse import Phase, Pulse, import_facts
+from onward.record.pulse import Phase, Pulse, RestartHints, TrainerInfo, import_facts
 from onward.record.quarantine import Quarantine
 from onward.record.tensorboard import EventFiles
 
@@ -110,11 +110,10 @@ class Attempt:
         ranks.watch_stragglers(policy.rank_wait, journal.straggler)
         ownership = Ownership(self._folder, journal) if ranks.first else None
         self._hold_folder(ownership)
-        self._pulse = pulse = Pulse()
-        pulse.connect(ranks.rank, directory=str(directory), world=ranks.world, imports=import_facts(torch.__file__))
-        pulse.note(folders=claims.claimed_folders()[:100])
+        folders, imports = claims.claimed_folders()[:100], import_facts(torch.__file__)
+        self._pulse = pulse = Pulse(TrainerInfo(ranks.rank, ranks.world, str(directory), folders, imports))
         journal.listeners.append(pulse.relay)
-        pulse.orders = _common_orders(ranks.gather(pulse.orders))
+        hints = RestartHints.merged(ranks.gather(RestartHints.read()))
         self.metrics = metrics = Metrics(self._folder.metrics, writes=ranks.first)
         trackers = [*settings.callbacks, *([EventFiles(directory / "tensorboard")] if settings.tensorboard else ())]
         if trackers and ranks.first and replay is None:
@@ -133,9 +132,9 @@ class Attempt:
         verification = Verification(self._folder, ranks.rank, tracked, journal, (quarantine.ledger, course.ledger))
         self._stack.callback(verification.close)
         services = Services(
-            policy, journal, quarantine, pulse, ranks, lambda: bool(self._signals.received), lookout.sources
+            policy, journal, quarantine, pulse, ranks, lambda: bool(self._signals.received), lookout.sources, hints
         )
-        services.careful_step = pulse.orders.get("careful", {}).get("step")
+        services.careful_step = hints.careful["step"] if hints.careful else None
         services.retried_step = ranks.from_first(recall.step_of_last_crash(self._folder))
         self._store = Store(self._folder, settings.keep, settings.spare, Ranks())  # the writer thread votes apart
         self._store.progress = pulse.beat
@@ -147,7 +146,7 @@ class Attempt:
         keeper.note_machine(compiled=compiled)
         self._stack.callback(keeper.staging.close)
         bench = Bench(tracked, Undo(tracked), parallel, ranks, pulse, policy.min_scale)
-        recovery = Recovery(bench, watch, quarantine, policy, journal, self._folder)
+        recovery = Recovery(bench, watch, quarantine, policy, journal, self._folder, hints)
         recovery.position, recovery.replay = lambda: keeper.cursor.position._asdict(), replay
         recovery.retried_step = services.retried_step
         recovery.compiled = compiled
@@ -197,7 +196,7 @@ class Attempt:
         each = self.keeper.expected_bytes + self.tracked.expected_optimizer_bytes()
         count = settings.keep + 1 + (settings.best is not None)  # a new one is whole before an old one goes
         disk = Disk.under(self._folder.path)
-        held = sum(catalog.size_of(manifest) for _, manifest in catalog.readable(self._folder))
+        held = sum(manifest.byte_count for _, manifest in catalog.readable(self._folder))
         if disk.free is not None and disk.free + held < count * each:
             then = "the spare will be used" if settings.spare else "fewer will be kept"
             message = (
@@ -312,7 +311,7 @@ class Attempt:
             raise Stopped(number) from None  # the signal also reached the workers of a validation loader
 
     def _note_sudden_exit(self) -> None:
-        self._pulse.note(ending="stopped")
+        self._pulse.note_ending("stopped")
         message = f"Stopped at once. {self._what_is_safe()}"
         self._journal.record("stopped", message, step=self.keeper.cursor.step, signal="SIGINT", saved=False)
 
@@ -344,19 +343,8 @@ class Attempt:
             ending = kind_of(error, self._ranks.world)
             trace = "".join(traceback.format_exception(error))[-8000:]
             record("crashed", own=True, **place, kind=ending, error=one_line(error), traceback=trace)
-        self._pulse.note(ending=ending, error=one_line(error) if error else "", saved=self.keeper.saver.safe_step)
+        self._pulse.note_ending(ending, one_line(error) if error else "")
         self._pulse.move(Phase.ENDED, *position)
-
-
-def _common_orders(by_rank: list[dict[str, Any]]) -> dict[str, Any]:
-    """Each machine has its own supervisor, and only the one that saw the crash may know what to do about it."""
-    orders: dict[str, Any] = {"save_at": max(one.get("save_at", -1) for one in by_rank)}
-    orders["hang_timeout"] = by_rank[0].get("hang_timeout")
-    if careful := [one["careful"] for one in by_rank if "careful" in one]:
-        step = max(one["step"] for one in careful)
-        deaths = [death for one in careful if one["step"] == step for death in one["deaths"]]
-        orders["careful"] = {"step": step, "deaths": deaths}
-    return orders
 
 
 def kind_of(error: BaseException, world: int) -> str:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from onward.record.schema import Schema, stored_as
+
 
 class Position(NamedTuple):
     """Each counts from 0, so in the loop's body it is also the number done before."""
@@ -15,18 +17,18 @@ class Position(NamedTuple):
 
 
 @dataclass
-class Cursor:
-    step: int = 0
-    epoch: int = 0
-    batch: int = 0
-    loop: int = 0
+class Cursor(Schema):
+    step: int = stored_as("step", 0)
+    epoch: int = stored_as("epoch", 0)
+    batch: int = stored_as("batch", 0)
+    loop: int = stored_as("loop", 0)
     """Which of the script's outermost loops, in the order in which it enters them."""
-    kind: str = ""
+    kind: str = stored_as("kind", "")
     """One of "epochs", "steps" and "batches"."""
-    part: int | None = None
+    part: int | None = stored_as("part", None)
     """Which of the epoch's calls of `run.batches`. None between two epochs."""
-    bookmark: dict[str, Any] | None = None
-    left_at: int | None = None
+    bookmark: dict[str, Any] | None = stored_as("bookmark", None)
+    left_at: int | None = stored_as("left_at", None)
     """If the loop is over though its count was not reached, that count."""
 
     @property

@@ -59,7 +59,7 @@ class Target:
     @classmethod
     def of(cls, stored: Stored, *, rolled_back: bool = False) -> Target:
         run = stored.state["run"]
-        return cls(stored, Cursor(**run["cursor"]), run["marks"], run["lead_in"], rolled_back)
+        return cls(stored, Cursor.from_dict(run["cursor"]), run["marks"], run["lead_in"], rolled_back)
 
 
 class Keeper:
@@ -151,7 +151,7 @@ class Keeper:
         self._watch.course.reread()
         self.saver.forget_after(self.cursor.step)
         message = f"Resuming {self._folder.path} at step {self.cursor.step:,}, epoch {self.cursor.epoch:,}."
-        if stored.manifest["reason"] == "end":
+        if stored.manifest.reason == "end":
             message += " A loop ended there, and trains on only if its count has been raised."
             self._finished_at = self.cursor.step
         facts: dict[str, Any] = {"path": str(stored.checkpoint.path), "config": settings.config}
@@ -295,7 +295,7 @@ class Keeper:
         lanes = {key: value for key, value in services.memory.items() if key.startswith("lanes")}
         services.memory, services.restored_since_load = lanes | tree.revive(run["memory"]), True
         self.best_is_unsaved, self.moved = False, self.request == "changed"
-        bests = [manifest["best"] for _, manifest in catalog.readable(self._folder) if manifest["best"]]
+        bests = [manifest.best for _, manifest in catalog.readable(self._folder) if manifest.best]
         self.best = bests[-1]["value"] if bests and bests[-1]["of"] == str(self._settings.best) else None
 
     def mark(self) -> dict[str, Any]:
@@ -354,7 +354,7 @@ class Keeper:
             "script": self.lookout.state(cursor),
             "script_seed": self._script_seed,
             "decisions": {ledger.path.name: len(ledger.records) for ledger in ledgers},
-            "cursor": vars(cursor),
+            "cursor": cursor.to_dict(),
             "marks": self.marks if cursor.part is not None else [],
             "lead_in": self.lead_in,
             "entry_random": self._entry_random,
@@ -370,17 +370,13 @@ class Keeper:
                 "course": self._watch.course.ledger.unwritten(),
             },
         }
-        best = self._ranks.from_first({"of": str(settings.best), "value": self.best} if self.best_is_unsaved else None)
-        facts = {
-            **cursor.position._asdict(),
-            "loop": cursor.loop,
-            "time": round(time.time(), 3),
-            "reason": reason,
-            "resumable": resumable,
-            "best": best,
-            "milestone": resumable and self.at_milestone(),
-            "metrics": metrics["latest"],
-        }
+        best: Any = self._ranks.from_first(
+            {"of": str(settings.best), "value": self.best} if self.best_is_unsaved else None
+        )
+        facts = catalog.Manifest(
+            cursor.step, cursor.epoch, cursor.batch, cursor.loop, round(time.time(), 3), reason, resumable, best,
+            resumable and self.at_milestone(), metrics["latest"], self._ranks.world,
+        )  # fmt: skip
         state = {**self._tracked.capture(), "config": settings.config, "run": run}
         self.best_is_unsaved = False
         return Snapshot.take(state, facts, self._ranks, live=live, staging=self.staging)

@@ -201,7 +201,7 @@ class Passes:
         # If the batch before died as well, it is not the data.
         if step != services.careful_step or quarantine.found_in_step(step - 1, _BODY, rank):
             return False
-        for death in services.pulse.orders["careful"]["deaths"]:
+        for death in services.hints.deaths_of(rank, _BODY):
             if death["call"] == _BODY and death["rank"] == rank:
                 label, feed, reason = delivery.label(), delivery.feed, death["reason"]
                 entry = Entry(
@@ -216,7 +216,7 @@ class Passes:
                     "quarantined", message, own=True, step=step, index=label.index, name=label.name, reason=reason
                 )
                 return True
-        services.pulse.note(suspect={"slot": "", "call": _BODY})
+        services.pulse.note_suspect({"slot": "", "call": _BODY})
         return False
 
     def _body(self, deliveries: list[Delivery], group: int) -> Iterator[Any]:
@@ -243,7 +243,7 @@ class Passes:
         finally:
             self.in_body = False
             if careful:
-                services.pulse.note(suspect=None)
+                services.pulse.note_suspect(None)
 
     def _review_logged_loss(self, step: int) -> None:
         loss, self.logged_loss = self.logged_loss, None

@@ -38,7 +38,7 @@ def first_whole(candidates: Sequence[Checkpoint], ranks: Ranks) -> tuple[Stored 
             raise Halt(refusal)
         if problem:
             damage.append((checkpoint, problem))
-        elif stored is not None and stored.manifest["resumable"]:
+        elif stored is not None and stored.manifest.resumable:
             return Stored(checkpoint, stored.manifest, stored.state), damage
     return None, damage
 

@@ -38,7 +38,7 @@ class Rollbacks:
         """The newest from before the onset, else the oldest there is. An earlier loop cannot be entered again."""
         ranks = self.services.ranks
         listed = catalog.readable(self.folder) if ranks.first else []
-        usable = ranks.from_first([one for one, manifest in listed if manifest["loop"] == self.keeper.cursor.loop])
+        usable = ranks.from_first([one for one, manifest in listed if manifest.loop == self.keeper.cursor.loop])
         limit = step if onset is None else onset
         preferred = [one for one in reversed(usable) if one.step <= limit] + [
             one for one in usable if limit < one.step <= step

@@ -38,7 +38,7 @@ class SafePoint:
             return keeper.request
         if keeper.at_milestone() and step != saver.last.step:
             return "milestone"
-        if step == self.services.pulse.orders["save_at"] != saver.last.step:
+        if step == self.services.hints.save_at != saver.last.step:
             return "crash"  # the last attempt died in this step, and this one may too
         # Only one rank reads the clock.
         timely = by_cadence and self.services.ranks.first

@@ -11,13 +11,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import xxhash
 
 from onward import units
 from onward.errors import Halt
 from onward.record.layout import Folder, sync_folder
+from onward.record.schema import Schema, stored_as
 
 FORMAT = 2
 MANIFEST = "manifest.json"
@@ -65,6 +66,38 @@ class Checkpoint:
         return f"step {self.step:,}"
 
 
+class FileEntry(TypedDict):
+    bytes: int
+    xxh3_128: str
+
+
+class BestEntry(TypedDict):
+    of: str
+    value: float
+
+
+@dataclass(frozen=True)
+class Manifest(Schema):
+    """What manifest.json says of a checkpoint. docs/format.md describes the keys."""
+
+    step: int = stored_as("step")
+    epoch: int = stored_as("epoch", 0)
+    batch: int = stored_as("batch", 0)
+    loop: int = stored_as("loop", 0)
+    time: float = stored_as("time", 0.0)
+    reason: str = stored_as("reason", "")
+    resumable: bool = stored_as("resumable", True)
+    best: BestEntry | None = stored_as("best", None)
+    milestone: bool = stored_as("milestone", False)
+    metrics: dict[str, float | str] = stored_as("metrics", default_factory=dict)
+    world: int = stored_as("world", 1)
+    files: dict[str, FileEntry] = stored_as("files", default_factory=dict)
+
+    @property
+    def byte_count(self) -> int:
+        return sum(file["bytes"] for file in self.files.values())
+
+
 def name_for(step: int, serial: int) -> str:
     return f"step-{step:09d}" + (f".{serial}" if serial else "")
 
@@ -95,7 +128,7 @@ def _head_of(path: Path) -> bytes:
         return file.read(_LARGEST_MANIFEST)
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path) -> Manifest:
     text = reading(path / MANIFEST, lambda: _head_of(path / MANIFEST))
     try:
         manifest = json.loads(text)
@@ -108,10 +141,10 @@ def read_manifest(path: Path) -> dict[str, Any]:
     files = manifest.get("files")
     if not isinstance(files, dict) or any(Path(name).name != name for name in files):
         raise Damaged(f"{MANIFEST} has no usable list of files")
-    return manifest
+    return Manifest.from_dict(manifest)
 
 
-def readable(folder: Folder) -> list[tuple[Checkpoint, dict[str, Any]]]:
+def readable(folder: Folder) -> list[tuple[Checkpoint, Manifest]]:
     """The checkpoints whose manifest is whole, with it, oldest first."""
     found = []
     for checkpoint in find(folder):
@@ -131,23 +164,19 @@ def _checksum_of(path: Path, expected_bytes: int) -> str:
     return digest.hexdigest()
 
 
-def verify_file(path: Path, manifest: dict[str, Any], name: str) -> None:
-    expected = manifest["files"].get(name)
+def verify_file(path: Path, manifest: Manifest, name: str) -> None:
+    expected = manifest.files.get(name)
     if expected is None:
         raise Damaged(f"{MANIFEST} does not list {name}")
     if reading(path / name, lambda: _checksum_of(path / name, expected["bytes"])) != expected["xxh3_128"]:
         raise Damaged(f"{name} does not match its checksum")
 
 
-def verify(path: Path) -> dict[str, Any]:
+def verify(path: Path) -> Manifest:
     manifest = read_manifest(path)
-    for name in manifest["files"]:
+    for name in manifest.files:
         verify_file(path, manifest, name)
     return manifest
-
-
-def size_of(manifest: dict[str, Any]) -> int:
-    return sum(file["bytes"] for file in manifest["files"].values())
 
 
 def remove(path: Path) -> None:

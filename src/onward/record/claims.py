@@ -12,7 +12,7 @@ from typing import Any
 from onward.record import lines
 from onward.record.journal import say
 from onward.record.layout import Folder
-from onward.record.pulse import read_orders
+from onward.record.pulse import RestartHints
 
 _claimed: dict[str, dict[Path, Path]] = {}
 """For each value of ONWARD_DIR: the folders that this process has asked for, in order, and those that it got."""
@@ -63,7 +63,7 @@ def _under(root: Path, asked: Path, claims: dict[Path, Path]) -> Path:
 
 def _after_restart(asked: Path, config: Any, claims: dict[Path, Path]) -> Path:
     """A script that names its folder by the time, as Hydra does, must still go on with the run that crashed."""
-    earlier = [Path(one) for one in read_orders().get("folders", ())]
+    earlier = [Path(one) for one in RestartHints.read().folders]
     named_alike = asked in earlier or any(one == got for one, got in claims.items())
     if named_alike or len(claims) >= len(earlier) or any(Folder(asked).checkpoints.glob("step-*")):
         return asked

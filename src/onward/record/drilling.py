@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+
+from onward.record.schema import Schema, stored_as
 
 PLAN = "ONWARD_DRILL"
 """Names the plan's file."""
@@ -13,31 +15,35 @@ NEVER = 1 << 62
 
 
 @dataclass(frozen=True)
-class Blow:
-    fault: str
-    step: int
-    saved_at: int | None = None
+class Blow(Schema):
+    """One fault that a drill injects."""
+
+    fault: str = stored_as("fault")
+    step: int = stored_as("step")
+    saved_at: int | None = stored_as("saved_at", None)
     """A checkpoint is made sure of at this step first."""
-    rank: int = 0
+    rank: int = stored_as("rank", 0)
 
 
 @dataclass(frozen=True)
-class Plan:
-    steps: int
-    blows: list[Blow] = field(default_factory=list)
-    longest_epoch: int = NEVER
-    save_every: int = NEVER
-    keep: int = 4
+class Plan(Schema):
+    """How long a drilled trainer runs, how it saves, and which faults it gets."""
+
+    steps: int = stored_as("steps")
+    blows: list[Blow] = stored_as("faults", default_factory=list)
+    longest_epoch: int = stored_as("longest_epoch", NEVER)
+    save_every: int = stored_as("save_every", NEVER)
+    keep: int = stored_as("keep", 4)
 
     def write(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self)))
+        path.write_text(json.dumps(self.to_dict(), default=Blow.to_dict))
 
     @classmethod
     def in_force(cls) -> Plan | None:
         if not (path := os.environ.get(PLAN)):
             return None
         fields = json.loads(Path(path).read_bytes())
-        return cls(**fields | {"blows": [Blow(**blow) for blow in fields["blows"]]})
+        return cls.from_dict(fields | {"faults": list(map(Blow.from_dict, fields["faults"]))})
 
 
 def trace_of(folder: Path, rank: int) -> Path:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 from onward.record import lines
 from onward.record.lines import AppendLog, Record
+from onward.record.schema import Schema, stored_as
 
 
 class Ledger:
@@ -44,28 +45,25 @@ class Ledger:
 
 
 @dataclass(frozen=True)
-class Entry:
-    """Something that was set aside."""
+class Entry(Schema):
+    """A sample or a batch that was set aside: one line of quarantine.jsonl."""
 
-    index: int | None
-    name: str
-    step: int
-    reason: str
-    stage: str = "load"
+    index: int | None = stored_as("index", None)
+    name: str = stored_as("name", "")
+    step: int = stored_as("step", 0)
+    reason: str = stored_as("reason", "")
+    stage: str = stored_as("stage", "load")
     """Whether it failed to "load", or failed in the "step"."""
-    source: str = ""
-    key: str | None = None
+    source: str = stored_as("source", "")
+    key: str | None = stored_as("key", None)
     """How its source knows it when it comes round again. None if it cannot be known."""
-    slot: str | None = None
+    slot: str | None = stored_as("slot", None)
     """Where it was within the step."""
-    rank: int = 0
-    call: int = 0
+    rank: int = stored_as("rank", 0)
+    call: int = stored_as("call", 0)
     """Which `run.step` of the loop's body met it."""
-    blames_model: bool = False
+    blames_model: bool = stored_as("blames_model", False)
     """True if a diverging model could have been the real cause, so that a rollback releases it."""
-
-    def record(self) -> Record:
-        return asdict(self)
 
     @property
     def is_batch(self) -> bool:
@@ -80,14 +78,12 @@ class Entry:
 
 def entries_in(records: Iterable[Record]) -> list[tuple[Entry, int | None]]:
     """Each entry that ever held, with the step from which its sample trains again, if it does."""
-    names = {field.name for field in fields(Entry)}
     entries: dict[tuple[str, ...], tuple[Entry, int | None]] = {}
     for record in records:
         facts = record.get("released", record)
         if not isinstance(facts, dict) or not isinstance(facts.get("step"), int):
             continue
-        known: Record = {"index": None, "name": "", "reason": ""} | {k: v for k, v in facts.items() if k in names}
-        entry = Entry(**known)
+        entry = Entry.from_dict(facts)
         identity = tuple(map(str, (entry.source, entry.key, entry.name, entry.step, entry.slot, entry.rank)))
         if "released" in record and not isinstance(record.get("until"), int):
             entries.pop(identity, None)
@@ -103,4 +99,4 @@ def standing_entries(records: Iterable[Record]) -> list[Entry]:
 
 def release(entry: Entry, until: int | None = None) -> Record:
     """With `until`, the entry still holds before that step. Without, it never held."""
-    return {"released": entry.record()} | ({} if until is None else {"until": until})
+    return {"released": entry.to_dict()} | ({} if until is None else {"until": until})

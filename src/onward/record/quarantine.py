@@ -92,7 +92,7 @@ class Quarantine:
         """Makes every rank's finds durable. Called on all ranks at once."""
         own, self.news = self.news, []
         found = [entry for news in news_by_rank for entry in news]
-        self.ledger.add(*(entry.record() for entry in found))
+        self.ledger.add(*(entry.to_dict() for entry in found))
         for entry in found:
             if entry not in own:
                 self._index(entry)

@@ -15,7 +15,13 @@ import psutil
 
 from onward.errors import UsageError
 from onward.record import lines
-from onward.record.pulse import CHANNEL, DUMP_STACKS, Reading, read_pulses
+from onward.record.pulse import (
+    CHANNEL,
+    DUMP_STACKS,
+    Reading,
+    RestartHints,
+    read_pulses,
+)
 from onward.supervisor import family, output
 from onward.supervisor.output import Log
 from onward.supervisor.standby import Standby, environment_for
@@ -26,7 +32,7 @@ class Child:
         self,
         command: list[str],
         channel: Path,
-        orders: dict[str, Any],
+        hints: RestartHints,
         directory: Path | None,
         log: Log,
         standby: Standby,
@@ -36,7 +42,7 @@ class Child:
             with suppress(OSError):
                 stale.unlink()
         with suppress(OSError):
-            (channel / "orders.json").write_text(json.dumps(orders))
+            (channel / "orders.json").write_text(json.dumps(hints.to_dict()))
         environment = environment_for(channel)
         if directory is not None:
             environment["ONWARD_DIR"] = str(directory)
@@ -96,7 +102,7 @@ class Child:
         for pulse in self.pulses():
             with suppress(psutil.Error):
                 process = psutil.Process(pulse.pid)
-                if "ending" not in pulse.notes and process.environ().get(CHANNEL) == str(self._channel):
+                if pulse.info.ending is None and process.environ().get(CHANNEL) == str(self._channel):
                     found.append(process)
         return found
 

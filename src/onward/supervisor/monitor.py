@@ -102,7 +102,7 @@ class Monitor:
 
     def catch_up(self, child: Child) -> list[Reading]:
         if pulses := child.pulses():
-            self._home.move_to(Path(pulses[0].notes["directory"]))
+            self._home.move_to(Path(pulses[0].info.directory))
         for event in child.new_events():
             self._home.tell(event)
         return pulses

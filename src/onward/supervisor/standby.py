@@ -84,8 +84,8 @@ class Standby:
 
     def observe(self, pulses: list[Reading]) -> None:
         if pulses and self._wanted is None:
-            self._wanted, self._first_seen = pulses[0].notes.get("imports"), time.monotonic()
-        if pulses and "ending" not in pulses[0].notes and time.monotonic() - self._first_seen > _WORTH_IT_AFTER:
+            self._wanted, self._first_seen = pulses[0].info.imports, time.monotonic()
+        if pulses and pulses[0].info.ending is None and time.monotonic() - self._first_seen > _WORTH_IT_AFTER:
             self._start()
 
     def _start(self) -> None:

@@ -107,8 +107,8 @@ class _Supervisor:
     def _attempt(self) -> tuple[Ending, str]:
         home, monitor = self._home, self._monitor
         began, saved, oom_kills = time.time(), home.newest_checkpoint(), monitor.memory.oom_kills()
-        orders = self._history.orders() | {"hang_timeout": self._options.hang_timeout, "folders": self._folders}
-        child = Child(self._command, self._standby.channel, orders, self._options.directory, home.log, self._standby)
+        hints = replace(self._history.hints(), hang_timeout=self._options.hang_timeout, folders=self._folders)
+        child = Child(self._command, self._standby.channel, hints, self._options.directory, home.log, self._standby)
         try:
             monitor.watch(child)
             if monitor.hung_for:
@@ -121,8 +121,8 @@ class _Supervisor:
             self._standby.close()
             return self._attempt()
         self._standby.needed = True
-        if pulses and pulses[0].notes.get("ending") != "finished":
-            self._folders = max(self._folders, pulses[0].notes.get("folders", []), key=len)
+        if pulses and pulses[0].info.ending != "finished":
+            self._folders = max(self._folders, pulses[0].info.folders, key=len)
         self._uses_library = self._uses_library or bool(pulses)
         self._progressed = home.newest_checkpoint() != saved if self._uses_library else time.time() - began > _LONG_LIFE
         self._ever_progressed = self._ever_progressed or self._progressed
@@ -143,7 +143,7 @@ class _Supervisor:
 
     def _report_crash(self, crash: Ending, stacks: str, delay: float | None) -> None:
         history, victim = self._history, crash.victim
-        who = f"Rank {victim.notes['rank']}" if victim and victim.notes.get("world", 1) > 1 else "The trainer"
+        who = f"Rank {victim.info.rank}" if victim and victim.info.world > 1 else "The trainer"
         place = {"step": victim.step, "epoch": victim.epoch, "batch": victim.batch} if victim else {}
         message = f"{who} {crash.describe()}"
         message += " at step {step:,} (epoch {epoch:,}, batch {batch:,}).".format(**place) if place else "."
@@ -156,7 +156,7 @@ class _Supervisor:
             if crash.in_a_batch and crash.step == history.careful_step and not history.suspects:
                 message += " It died at this step before, so the next attempt tries the samples one at a time."
         # The trainer has recorded an error that it lived to see.
-        event = "restarting" if victim and victim.notes.get("ending") not in (None, "finished") else "crashed"
+        event = "restarting" if victim and victim.info.ending not in (None, "finished") else "crashed"
         self._home.record(event, message, aloud=True, **place, cause=crash.cause, signal=crash.signal, stacks=stacks)
 
     def _give_up(self, crash: Ending) -> int:
@@ -180,7 +180,7 @@ class _Supervisor:
 
     def _conclude(self, ending: Ending) -> int:
         monitor, home = self._monitor, self._home
-        noted = ending.victim.notes.get("ending") if ending.victim else None
+        noted = ending.victim.info.ending if ending.victim else None
         code = ending.exit_code
         if (
             monitor.stop
@@ -219,6 +219,4 @@ class _Supervisor:
 
 def _stuck(pulses: list[Reading]) -> Reading | None:
     """Of ranks that all stand still, the one under suspicion, else the one that is furthest behind."""
-    return min(
-        pulses, key=lambda p: (not p.notes.get("suspect"), p.step, p.phase != Phase.LOADING, p.beats), default=None
-    )
+    return min(pulses, key=lambda p: (not p.info.suspect, p.step, p.phase != Phase.LOADING, p.beats), default=None)

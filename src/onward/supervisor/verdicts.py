@@ -6,11 +6,10 @@ import re
 import signal
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from onward import units
-from onward.record.pulse import Reading
+from onward.record.pulse import CarefulStep, Death, Reading, RestartHints
 
 _POLITE = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGQUIT, signal.SIGPIPE)
 _FATAL = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGKILL, signal.SIGTRAP)
@@ -65,8 +64,8 @@ def classify(
     """What the trainers noted counts for more than the exit status, which shells and launchers garble."""
     if status == 0:
         return Ending("done", 0)
-    noted = {pulse.notes.get("ending"): pulse for pulse in pulses}
-    silent = [pulse for pulse in pulses if "ending" not in pulse.notes]
+    noted = {pulse.info.ending: pulse for pulse in pulses}
+    silent = [pulse for pulse in pulses if pulse.info.ending is None]
     if launcher := _FAILED_RANK.search(output):
         status = int(launcher[1])
         silent.sort(key=lambda pulse: pulse.pid != int(launcher[2]))
@@ -74,10 +73,10 @@ def classify(
     number = exit_code - 128
     for ending, kind, code in (("halted", "halted", 3), ("usage", "failed", 2), ("bug", "failed", 1)):
         if ending in noted:
-            return Ending(kind, code, victim=noted[ending], detail=noted[ending].notes.get("error", ""))
+            return Ending(kind, code, victim=noted[ending], detail=noted[ending].info.error)
     for cause in ("device", "ranks", "worker"):
         if cause in noted:
-            return Ending("crashed", exit_code, cause, None, noted[cause], noted[cause].notes.get("error", ""))
+            return Ending("crashed", exit_code, cause, None, noted[cause], noted[cause].info.error)
     victim = silent[0] if silent else pulses[0] if pulses else None
     if "stopped" in noted and not silent and "peer" not in noted:
         return Ending("stopped", exit_code, victim=noted["stopped"])
@@ -102,10 +101,10 @@ class History:
     stalls: int = 0
     """Crashes in a row with no progress between them."""
     careful_step: int | None = None
-    suspects: tuple[dict[str, Any], ...] = field(default=())
+    suspects: tuple[Death, ...] = ()
     """Who was being tried each time that a careful attempt died."""
 
-    def deaths(self) -> list[dict[str, Any]]:
+    def deaths(self) -> list[Death]:
         """One death could be chance. A suspect is guilty at the second."""
         counts = Counter((one["rank"], one["call"], one["slot"]) for one in self.suspects)
         latest = {(one["rank"], one["call"], one["slot"]): one for one in self.suspects}
@@ -116,24 +115,16 @@ class History:
         in_batches = [one for one in self.crashes if one.in_a_batch]
         if crash.in_a_batch and in_batches and in_batches[-1].step == crash.step != careful:
             careful, suspects = crash.step, ()
-        if (
-            crash.victim
-            and crash.in_a_batch
-            and crash.step == careful
-            and (suspect := crash.victim.notes.get("suspect"))
-        ):
+        if crash.victim and crash.in_a_batch and crash.step == careful and (suspect := crash.victim.info.suspect):
             verb = "hangs the trainer" if crash.cause == "hang" else f"kills the trainer, which {crash.describe()}"
-            suspects = (*suspects, {**suspect, "rank": crash.victim.notes["rank"], "reason": verb})
+            suspects = (*suspects, Death(**suspect, rank=crash.victim.info.rank, reason=verb))
         history = History((*self.crashes[-999:], crash), 1 if progressed else self.stalls + 1, careful, suspects)
         return replace(history, stalls=1) if len(history.deaths()) > len(self.deaths()) else history
 
-    def orders(self) -> dict[str, Any]:
-        orders: dict[str, Any] = {}
-        if self.crashes and self.crashes[-1].step is not None:
-            orders["save_at"] = self.crashes[-1].step
-        if self.careful_step is not None:
-            orders["careful"] = {"step": self.careful_step, "deaths": self.deaths()}
-        return orders
+    def hints(self) -> RestartHints:
+        """Returns what the next attempt should know."""
+        careful = None if self.careful_step is None else CarefulStep(step=self.careful_step, deaths=self.deaths())
+        return RestartHints(self.crashes[-1].step if self.crashes else None, careful)
 
     def delay(self, max_restarts: int) -> float | None:
         """How long to wait before restarting, or None if the budget is spent."""
