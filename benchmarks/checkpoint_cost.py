@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 from measuring import apart, in_turns, seconds, show, sized
 
 import onward
-from onward.record.memory import Memory
+from onward.utils.memory import Memory
 
 
 def weights(tensors=100, each=2_500_000):

@@ -24,10 +24,10 @@ from torch import nn
 
 import onward
 from onward.cli import main
-from onward.recipes.arithmetic import linear
 from onward.recipes.asr.model import TdnnLstm
 from onward.recipes.asr.options import Settings
 from onward.recipes.char_rnn.model import CharRNN, Shape
+from onward.recipes.cpu_ops import linear
 from onward.recipes.resnet.model import resnet
 from onward.recipes.text import sampling
 

@@ -25,9 +25,9 @@ from measuring import sized
 
 from onward.drill import drill, faults
 from onward.drill.comparison import first_difference
-from onward.drill.ground import ground
-from onward.record.drilling import Blow, Plan
-from onward.record.pulse import read_pulses
+from onward.drill.runner import open_runner
+from onward.rundir.drill_plan import DrillPlan, InjectedFault
+from onward.rundir.heartbeat import read_heartbeats
 
 STEPS, BLOWS = sized((120, 12), (30, 2))
 
@@ -51,7 +51,7 @@ def sniping(channel, draws, tally):
 
     def snipe():
         while not done.wait(draws.uniform(2, 12)):
-            for pulse in read_pulses(channel):
+            for pulse in read_heartbeats(channel):
                 with suppress(psutil.Error):
                     if pulse.info.ending is None and 0 < pulse.step < STEPS - 10:
                         trainer = psutil.Process(pulse.pid)
@@ -76,12 +76,12 @@ def held_open(trace):
 def one_round(place, calm, plan, seed, tally):
     draws, trace = random.Random(seed), calm.traces[0]
     kinds = [kind for kind in faults.FAULTS if faults.place(kind, trace, 0, 1)]
-    blows = [Blow(draws.choice(kinds), step) for step in sorted(draws.sample(range(2, STEPS - 2, 3), BLOWS))]
+    blows = [InjectedFault(draws.choice(kinds), step) for step in sorted(draws.sample(range(2, STEPS - 2, 3), BLOWS))]
     blows = [
         faults.place(one.fault, trace[: one.step + 1], seed, 1) if one.fault == "kill-at-edge" else one for one in blows
     ]
     own = Counter()
-    with sniping(place.standby.channel, draws, own):
+    with sniping(place.fork_server.channel, draws, own):
         outcome = place.run(f"round-{seed}", replace(plan, blows=list(filter(None, blows))), hang_timeout=4)
     count = own["faults"] + sum(outcome.struck)
     difference = (
@@ -103,8 +103,8 @@ def main(minutes):
         os.environ.update(TMPDIR=str(temporary), XDG_CACHE_HOME=scratch, SOAK=marker, OMP_NUM_THREADS="1")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch  # or importing torch makes a folder in TMPDIR
         with ExitStack() as stack:
-            plan = Plan(STEPS, longest_epoch=25, save_every=7)
-            places = {name: stack.enter_context(ground(line)) for name, line in commands(Path(scratch)).items()}
+            plan = DrillPlan(STEPS, longest_epoch=25, save_every=7)
+            places = {name: stack.enter_context(open_runner(line)) for name, line in commands(Path(scratch)).items()}
             calm = {name: drill.undisturbed(place, plan) for name, place in places.items()}
             tallies, seed = {name: Counter() for name in places}, 0
             while sized(time.monotonic() < deadline, not seed):

@@ -15,7 +15,7 @@ from torch.utils import data
 from training import assert_equal, assert_resumes_exactly, crash_at, crashed, events, fit, small_model, status, told
 
 import onward
-from onward.checkpoint.tracked import Tracked
+from onward.state.tracked import Tracked
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.ao.quantization is deprecated", "ignore:Please use quant_min")
 

@@ -23,10 +23,10 @@ from processes import Forked, Recipe, _command, start_cli, until
 from training import assert_equal, assert_same_run, events, logged, status
 
 import onward
-from onward.formats import text as text_files
 from onward.recipes.char_rnn import data
 from onward.recipes.char_rnn.model import CharRNN, Shape
 from onward.recipes.char_rnn.schedule import Schedule, adam_epsilon
+from onward.recipes.formats import text as text_files
 from onward.recipes.text import sampling
 from onward.recipes.text.tokens import Tokens
 

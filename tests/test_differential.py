@@ -18,10 +18,10 @@ def test_no_draw_is_wrong(seeds):
 
 
 def _with_a_planted_fault():
-    from onward.checkpoint.adapters.optimizer import OptimizerAdapter
+    from onward.state.handlers.optimizer import OptimizerHandler
 
     harness.warm_up()
-    OptimizerAdapter._load = lambda *_: None
+    OptimizerHandler._load = lambda *_: None
     draw = harness.Draw(
         "batch norm", schedule="step", clip=True, faults=(("nan", 2, "after", 0), ("term", 5, "after", 0))
     )

@@ -17,7 +17,7 @@ from scripts import distributed
 from training import assert_equal, events, flip_bit, quarantined, status, steps_saved
 
 import onward
-from onward.record import catalog
+from onward.rundir import checkpoint_index
 
 KINDS = pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
 needs_probes = pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 can be examined from torch 2.13")
@@ -73,7 +73,7 @@ def test_replicas_are_written_once_shards_by_their_owners_and_every_part_counts(
     succeed("run", fsdp=fsdp)
     expected = onward.load("run")
     newest = Path(status("run")["checkpoints"][-1]["path"])
-    sizes = {name: entry["bytes"] for name, entry in catalog.read_manifest(newest).files.items()}
+    sizes = {name: entry["bytes"] for name, entry in checkpoint_index.read_manifest(newest).files.items()}
     share = sizes["rank-1.safetensors"] / sizes["state.safetensors"]
     assert 0.9 < share < 1.1 if fsdp else share < 0.02
     assert expected["model"]["rest.0.weight"].shape == (1000, 301)
@@ -269,7 +269,7 @@ def test_two_nodes_survive_a_cut_link_and_a_dead_node(two_hosts):
         set_link("up")
         until(lambda: steps_saved("run")[-1] >= 24, 200)
         for process in [psutil.Process(nodes[1].pid), *psutil.Process(nodes[1].pid).children(recursive=True)]:
-            process.kill() if "onward.supervisor.family" not in process.cmdline() else None
+            process.kill() if "onward.supervisor.process_tree" not in process.cmdline() else None
         nodes[1].wait()
         nodes[1] = node(1)
         assert [process.wait(200) for process in nodes] == [0, 0]

@@ -13,8 +13,8 @@ from training import Noisy, assert_equal, assert_same_run, crash_at, crashed, ev
 
 import onward
 from onward import Policy
-from onward.guard import course
-from onward.guard.course import Trouble
+from onward.guard import rollback_log
+from onward.guard.rollback_log import Divergence
 
 
 def spoiling(step, *, once=False, factor=math.nan):
@@ -183,7 +183,7 @@ def test_trouble_that_keeps_coming_always_spends_the_budget(troubles):
     history, step = [], 100
     for distance, length in troubles:
         step += distance
-        plan = course.plan(history, Trouble(step, None if length is None else step - length, ""), Policy())
+        plan = rollback_log.plan(history, Divergence(step, None if length is None else step - length, ""), Policy())
         if plan is None:
             return
         assert length is None or 0 <= plan.first_skipped <= step - length
@@ -194,5 +194,5 @@ def test_trouble_that_keeps_coming_always_spends_the_budget(troubles):
 def test_a_calm_spell_renews_the_budget():
     history = []
     for step in range(1000, 100_000, 1000):
-        history.append(course.plan(history, Trouble(step, step - 1, ""), Policy()))
-        assert history[-1] == course.Rollback(step, step - 1)
+        history.append(rollback_log.plan(history, Divergence(step, step - 1, ""), Policy()))
+        assert history[-1] == rollback_log.Rollback(step, step - 1)

@@ -13,7 +13,7 @@ from training import events
 
 import onward
 from onward.drill import drill, faults
-from onward.drill.ground import ground
+from onward.drill.runner import open_runner
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 EXAMPLES, MISTAKEN = Path(__file__).parents[1] / "examples", Path(__file__).parent / "scripts/mistaken.py"
@@ -46,8 +46,8 @@ def quickly(monkeypatch, script, *arguments, chosen=("kill",), steps=8):
         os.write(2, process.err.encode())
         return 0
 
-    monkeypatch.setattr("onward.drill.ground.supervise", supervise)
-    with ground([str(script), *arguments]) as place:
+    monkeypatch.setattr("onward.drill.runner.supervise", supervise)
+    with open_runner([str(script), *arguments]) as place:
         return list(drill.rows(place, steps, 0, chosen))
 
 
@@ -75,8 +75,8 @@ def test_the_parallel_example_resumes_exactly(monkeypatch, kind):
                 break
         return 0
 
-    monkeypatch.setattr("onward.drill.ground.supervise", supervise)
-    with ground([str(EXAMPLES / "parallel.py"), kind], nproc=2) as place:
+    monkeypatch.setattr("onward.drill.runner.supervise", supervise)
+    with open_runner([str(EXAMPLES / "parallel.py"), kind], nproc=2) as place:
         assert [row.exact for row in drill.rows(place, 8, 0, ["kill-in-save"])] == [True, True]
 
 

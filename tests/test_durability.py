@@ -21,11 +21,11 @@ from training import assert_equal, assert_same_run, crash_at, crashed, events, f
 
 import onward
 from onward.checkpoint import retention
-from onward.checkpoint.cadence import Cadence, LastSave
-from onward.checkpoint.retention import Held
-from onward.record import catalog, lines
-from onward.record.layout import Folder
-from onward.record.memory import Memory
+from onward.checkpoint.retention import Retained
+from onward.checkpoint.save_policy import LastSave, SavePolicy
+from onward.rundir import checkpoint_index, jsonl
+from onward.rundir.layout import Folder
+from onward.utils.memory import Memory
 
 OPERATIONS = ("open", "write", "fsync", "close", "rename", "mkdir", "unlink", "rmdir")
 
@@ -66,8 +66,8 @@ def test_sigkill_at_every_filesystem_operation_of_a_save(tmp_path):
         directory = tmp_path / str(number)
         if Forked(_killed_at_operation, directory, number).wait().code == 0:
             break
-        for checkpoint in catalog.find(Folder(directory)):
-            catalog.verify(checkpoint.path)
+        for checkpoint in checkpoint_index.find(Folder(directory)):
+            checkpoint_index.verify(checkpoint.path)
         assert steps_saved(directory) or not events(directory, "saved")
         train(directory, epochs=1)
         assert_same_run(tmp_path / "calm", directory)
@@ -155,13 +155,13 @@ def test_a_damaged_checkpoint_is_passed_over(tmp_path, capsys, damage, file):
 
 def test_any_flipped_bit_of_a_manifest_is_noticed_or_harmless(tmp_path):
     train(tmp_path, epochs=1)
-    path = catalog.find(Folder(tmp_path))[-1].path
-    whole, expected = (path / "manifest.json").read_bytes(), catalog.read_manifest(path)
+    path = checkpoint_index.find(Folder(tmp_path))[-1].path
+    whole, expected = (path / "manifest.json").read_bytes(), checkpoint_index.read_manifest(path)
     for place, bit in itertools.product(range(len(whole)), (1, 2, 32, 128)):
         (path / "manifest.json").write_bytes(whole[:place] + bytes([whole[place] ^ bit]) + whole[place + 1 :])
         try:
-            assert catalog.verify(path) == expected
-        except catalog.Damaged:
+            assert checkpoint_index.verify(path) == expected
+        except checkpoint_index.Damaged:
             continue
 
 
@@ -178,8 +178,8 @@ def test_with_no_whole_checkpoint_the_run_halts_every_time(tmp_path, loss):
 
 def test_a_newer_format_is_not_taken_for_damage(tmp_path):
     train(tmp_path, epochs=1)
-    path = catalog.find(Folder(tmp_path))[-1].path
-    (path / "manifest.json").write_bytes(catalog.seal({"format": 99}))
+    path = checkpoint_index.find(Folder(tmp_path))[-1].path
+    (path / "manifest.json").write_bytes(checkpoint_index.seal({"format": 99}))
     with pytest.raises(onward.Halt, match="Upgrade Onward"):
         train(tmp_path)
     assert path.exists()
@@ -198,7 +198,7 @@ def fill(disk):
 def at(step, action):
     def hook(run):
         if run.position.step == step:
-            run._attempt.keeper.saver.wait()
+            run._attempt.keeper.writer.wait()
             action()
 
     return hook
@@ -295,7 +295,9 @@ def test_a_short_write_costs_no_checkpoint(tmp_path):
     process = Forked(_under_a_size_limit, tmp_path / "run", None, policy=onward.Policy(disk_wait=0.2)).wait()
     assert process.code == 3
     assert "File too large" in process.err and "could not be saved" in process.err
-    assert sorted(os.listdir(tmp_path / "run" / "checkpoints")) == [catalog.name_for(step, 0) for step in range(3)]
+    assert sorted(os.listdir(tmp_path / "run" / "checkpoints")) == [
+        checkpoint_index.name_for(step, 0) for step in range(3)
+    ]
     WIDE(tmp_path / "run")
     assert_same_run(tmp_path / "calm", tmp_path / "run")
 
@@ -338,7 +340,7 @@ def test_milestones_stay_and_the_rest_are_thinned(tmp_path):
 )
 def test_retention_spares_what_matters_and_keeps_no_more_than_asked(entries, keep):
     steps = itertools.accumulate(entry[0] for entry in entries)
-    held = [Held(step, *entry[1:]) for step, entry in zip(steps, entries, strict=True)]
+    held = [Retained(step, *entry[1:]) for step, entry in zip(steps, entries, strict=True)]
     doomed = set(retention.surplus(held, keep))
     kept = [one for index, one in enumerate(held) if index not in doomed]
     resumable = sorted({one.step for one in held if one.resumable})
@@ -352,7 +354,7 @@ def test_retention_spares_what_matters_and_keeps_no_more_than_asked(entries, kee
 def test_kept_checkpoints_stay_spread_in_age():
     held = []
     for now in range(3000):
-        held.append(Held(now))
+        held.append(Retained(now))
         doomed = retention.surplus(held, 4)
         held = [one for index, one in enumerate(held) if index not in doomed]
         if now > 20:
@@ -364,7 +366,7 @@ def test_cadence():
     last = LastSave(step=10, at=100.0, stall=0.5, write=1.0)
 
     def due(every, step, now, last=last, writing=False):
-        return Cadence.parse(every).due(step, now, last, writing=writing)
+        return SavePolicy.parse(every).due(step, now, last, writing=writing)
 
     assert [due(5, step, 1e9) for step in (10, 14, 15)] == [False, False, True]
     assert [due("1h30m", 11, now) for now in (5499, 5500)] == [False, True]
@@ -377,7 +379,7 @@ def test_cadence():
 def test_a_torn_line_loses_only_itself(tmp_path_factory, records, cut):
     path = tmp_path_factory.mktemp("log") / "log.jsonl"
     path.touch()
-    log = lines.AppendLog(path)
+    log = jsonl.AppendLog(path)
     log.append(*records)
     log.close()
     whole = path.read_bytes()
@@ -385,20 +387,20 @@ def test_a_torn_line_loses_only_itself(tmp_path_factory, records, cut):
     log.append({"after": 1})
     log.close()
     expected = [*records[: (whole[: cut + 1]).count(b"\n")], {"after": 1}]
-    assert list(lines.read(path)) == expected
-    assert [record for _, record in lines.read_backward(path)] == expected[::-1]
+    assert list(jsonl.read(path)) == expected
+    assert [record for _, record in jsonl.read_backward(path)] == expected[::-1]
 
 
 def test_reading_backward_crosses_blocks(tmp_path):
     log, records = (
-        lines.AppendLog(tmp_path / "log"),
+        jsonl.AppendLog(tmp_path / "log"),
         [{"n": n, "pad": "x" * (n**2 % 90_000)} for n in range(0, 900, 37)],
     )
     log.append(*records)
     log.close()
-    found = list(lines.read_backward(tmp_path / "log"))
+    found = list(jsonl.read_backward(tmp_path / "log"))
     assert [record for _, record in found] == records[::-1]
-    assert all(next(lines.read(tmp_path / "log", offset)) == record for offset, record in found)
+    assert all(next(jsonl.read(tmp_path / "log", offset)) == record for offset, record in found)
 
 
 def _train_with_no_room_for_a_copy(disk):

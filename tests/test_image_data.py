@@ -20,8 +20,8 @@ from PIL import Image
 from test_resnet import write_cifar, write_photos
 
 import onward
-from onward.formats import pickles
-from onward.recipes.resnet import cifar, data, index, pictures
+from onward.recipes.formats import pickles
+from onward.recipes.resnet import cifar, data, image_io, index
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -39,16 +39,16 @@ def test_every_kind_of_image_reads_as_the_same_picture():
     names = index.scan(Path()).images
     assert len(names) == 10
     for name in names:
-        assert np.abs(np.asarray(pictures.read(name), int) - grey[..., None]).max() <= 3, name
+        assert np.abs(np.asarray(image_io.read(name), int) - grey[..., None]).max() <= 3, name
     Image.new("RGBA", (1, 1)).save("clear.png")
-    assert pictures.read("clear.png").getpixel((0, 0)) == (255, 255, 255)
+    assert image_io.read("clear.png").getpixel((0, 0)) == (255, 255, 255)
 
 
 @pytest.mark.parametrize("side", [13_000, 60_000])
 def test_a_decompression_bomb_is_refused_by_its_header(side):
     Path("bomb.ppm").write_bytes(b"P6 %d %d 255\n" % (side, side))
-    with pytest.raises(pictures.Unreadable, match=r"bomb\.ppm .* decompression bomb"):
-        pictures.read("bomb.ppm")
+    with pytest.raises(image_io.Unreadable, match=r"bomb\.ppm .* decompression bomb"):
+        image_io.read("bomb.ppm")
 
 
 def test_splits_are_found_or_made():

@@ -14,10 +14,10 @@ from torch.nn.utils.rnn import PackedSequence
 from training import assert_same_run, events
 
 import onward
-from onward.recipes.arithmetic import dropout
 from onward.recipes.asr.model import TdnnLstm
 from onward.recipes.asr.options import Settings
 from onward.recipes.char_rnn.model import CharRNN, Shape
+from onward.recipes.cpu_ops import dropout
 from onward.recipes.lstm import building
 from onward.recipes.lstm.layer import recur
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from training import Crash, crash_at, events, quarantined, status
 
 import onward
-from onward.record import catalog
+from onward.rundir import checkpoint_index
 
 FOLDERS = Path(__file__).parent / "formats"
 
@@ -35,7 +35,7 @@ def script(directory, stop=None):
 
 
 def test_the_present_version_has_a_folder():
-    assert (FOLDERS / str(catalog.FORMAT)).is_dir()
+    assert (FOLDERS / str(checkpoint_index.FORMAT)).is_dir()
 
 
 @pytest.mark.parametrize("folder", sorted(FOLDERS.glob("*")), ids=lambda path: path.name)
@@ -57,12 +57,14 @@ def _keys(value, path=""):
 def test_the_keys_that_are_written_are_those_of_the_stored_folder(tmp_path, name):
     with pytest.raises(Crash):
         script(tmp_path, stop=5)
-    written, stored = (next(folder.glob(name)).read_text() for folder in (tmp_path, FOLDERS / str(catalog.FORMAT)))
+    written, stored = (
+        next(folder.glob(name)).read_text() for folder in (tmp_path, FOLDERS / str(checkpoint_index.FORMAT))
+    )
     assert _keys(json.loads(written)) == _keys(json.loads(stored))
 
 
 if __name__ == "__main__":
-    target = FOLDERS / str(catalog.FORMAT)
+    target = FOLDERS / str(checkpoint_index.FORMAT)
     with pytest.raises(Crash):
         script(target, stop=5)
     shutil.rmtree(target / "reproductions")

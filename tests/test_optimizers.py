@@ -82,7 +82,7 @@ def test_wrappers_and_odd_states_resume_and_roll_back(tmp_path, kind):
 
 
 def test_a_stored_class_is_never_imported_nor_one_of_another_package_made(tmp_path):
-    from onward.checkpoint.foreign import Packer
+    from onward.state.third_party import Packer
 
     for name in ("wave:Wave_write", "tempfile:_TemporaryFileCloser", "os:system"):
         with pytest.raises(onward.Halt, match="no such class"):

@@ -12,10 +12,10 @@ from processes import Forked
 from training import assert_equal, events, flip_bit
 
 import onward
-from onward import randomness
 from onward.checkpoint import tensor_file
 from onward.checkpoint.staging import Staging
 from onward.guard import gradients
+from onward.state import rng
 
 DRAWS = [
     random.random, lambda: random.gauss(0, 1), np.random.random, np.random.normal, lambda: torch.randn(()).item(),
@@ -25,22 +25,22 @@ DRAWS = [
 
 @given(st.lists(st.tuples(st.lists(st.sampled_from(DRAWS), max_size=3), st.sampled_from(DRAWS)), max_size=12))
 def test_draws_in_a_preserved_block_leave_no_trace(rounds):
-    randomness.seed(0)
+    rng.seed(0)
     expected = [outside() for _, outside in rounds]
-    randomness.seed(0)
+    rng.seed(0)
     for (insides, outside), value in zip(rounds, expected, strict=True):
-        with randomness.Preserved():
+        with rng.Preserved():
             for draw in insides:
                 draw()
-                assert randomness.capture()["python"] == random.getstate()
+                assert rng.capture()["python"] == random.getstate()
         assert outside() == value
 
 
 def _with_another_bit_generator():
     for bits in (np.random.MT19937(1), np.random.PCG64(2), np.random.MT19937(3)):
         np.random.set_bit_generator(bits)
-        state, expected = randomness.capture(), np.random.random()
-        randomness.restore(state)
+        state, expected = rng.capture(), np.random.random()
+        rng.restore(state)
         assert np.random.random() == expected
 
 

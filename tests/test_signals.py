@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from training import Noisy, assert_same_run, events, status, steps_saved, train
 
 import onward
-from onward.loop.progress import Glance, Progress
+from onward.loop.progress import Progress, ProgressInfo
 
 
 def _signalled_in_step_7(directory, number, send):
@@ -118,7 +118,7 @@ def test_a_log_gets_few_plain_lines(capsys):
     for second in range(3600):
         if progress.due(start + second):
             progress.show(
-                start + second, Glance(f"step {second}", second, second / 7200, {"loss": 1.5}, "saved at step 0")
+                start + second, ProgressInfo(f"step {second}", second, second / 7200, {"loss": 1.5}, "saved at step 0")
             )
     shown = capsys.readouterr().err.splitlines()
     assert 8 < len(shown) < 20

@@ -15,11 +15,11 @@ from test_asr import tones, write_corpus
 from training import assert_same_run, events
 
 import onward
-from onward.formats.speech import arpa, kaldi, manifests
-from onward.formats.speech.utterance import Utterance
 from onward.recipes.asr import audio, corpora, store
 from onward.recipes.asr.language import Language
 from onward.recipes.asr.search import Search
+from onward.recipes.formats.speech import arpa, kaldi, manifests
+from onward.recipes.formats.speech.utterance import Utterance
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

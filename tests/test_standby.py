@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from onward.supervisor.standby import script_in
+from onward.supervisor.fork_server import script_in
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 SCRIPT = """

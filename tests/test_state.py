@@ -21,14 +21,14 @@ from torch.utils.data import DataLoader
 from training import Noisy, assert_equal, crash_at, crashed, events, status, steps_saved, train
 
 import onward
-from onward import nested
-from onward.checkpoint import tree
+from onward.state import serialization
+from onward.utils import pytree
 
 
 def round_trip(value):
-    encoder = tree.Encoder()
+    encoder = serialization.Encoder()
     text = json.dumps(encoder.encode(value, ("value",)), allow_nan=False)
-    return tree.Decoder(encoder.tensors, None, to_restore=False).decode(json.loads(text))
+    return serialization.Decoder(encoder.tensors, None, to_restore=False).decode(json.loads(text))
 
 
 atoms = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.complex_numbers()
@@ -274,10 +274,10 @@ def test_tensors_and_generators_are_tracked(tmp_path):
 
 
 def test_state_that_names_a_gpu_loads_on_a_cpu():
-    encoder = tree.Encoder()
+    encoder = serialization.Encoder()
     node = encoder.encode(torch.ones(2), ("hidden",)) | {"device": "cuda"}
     for to_restore in (False, True):
-        loaded = tree.revive(tree.Decoder(encoder.tensors, None, to_restore=to_restore).decode(node))
+        loaded = serialization.revive(serialization.Decoder(encoder.tensors, None, to_restore=to_restore).decode(node))
         assert loaded.device.type == ("cuda" if to_restore and torch.cuda.is_available() else "cpu")
         assert loaded.tolist() == [1, 1]
 
@@ -400,7 +400,7 @@ def test_the_best_is_kept_with_the_weights_that_earned_it(tmp_path):
         earned = []
         crashed(script, log_before_step, 5)
         script(log_before_step)
-        assert nested.same(onward.load(tmp_path / str(log_before_step), "best")["model"], earned[0])
+        assert pytree.same(onward.load(tmp_path / str(log_before_step), "best")["model"], earned[0])
         assert len(steps_saved(tmp_path / str(log_before_step))) == 3
 
 

@@ -15,7 +15,8 @@ from test_durability import WIDE, at, both, intercept
 from training import Noisy, assert_same_run, crash_at, crashed, events, quarantined, status, steps_saved, told, train
 
 import onward
-from onward.checkpoint import store, tree
+from onward.checkpoint import store
+from onward.state import serialization
 
 
 def failing_reads(monkeypatch, name, times):
@@ -28,7 +29,7 @@ def failing_reads(monkeypatch, name, times):
         return real(path, *arguments, **options)
 
     monkeypatch.setattr(builtins, "open", flaky)
-    monkeypatch.setattr("onward.record.catalog._READ_DELAYS", (0, 0))
+    monkeypatch.setattr("onward.rundir.checkpoint_index._READ_DELAYS", (0, 0))
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "state.safetensors"])
@@ -46,17 +47,17 @@ def test_an_error_in_reading_is_tried_again_and_then_halts_without_condemning_th
 
 
 def _interrupted_while_decoding(directory):
-    real = tree.Decoder._tensor
+    real = serialization.Decoder._tensor
 
     def interrupted(self, node):
-        tree.Decoder._tensor = real
+        serialization.Decoder._tensor = real
         try:
             signal.raise_signal(signal.SIGINT)
         except KeyboardInterrupt:
             raise ValueError("could not determine the shape of object") from None  # as torch does
         return real(self, node)
 
-    tree.Decoder._tensor = interrupted
+    serialization.Decoder._tensor = interrupted
     train(directory)
 
 

@@ -151,6 +151,6 @@ def test_a_replay_that_takes_long_says_so(tmp_path, monkeypatch, workers):
     crashed(seen_by, tmp_path, make, 2, epochs=1)
     crashed(seen_by, tmp_path, make, 10, epochs=1)
     assert not events(tmp_path, "notice")
-    monkeypatch.setattr("onward.feed.base._QUIET_REPLAY", 0.1)
+    monkeypatch.setattr("onward.data.cursor._QUIET_REPLAY", 0.1)
     seen_by(tmp_path, make, epochs=1)
     assert ["Replaying 10 batches" in one["message"] for one in events(tmp_path, "notice")] == [True]

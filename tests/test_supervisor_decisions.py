@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onward.record.memory import Memory
-from onward.record.pulse import Phase, Reading, TrainerInfo
+from onward.rundir.heartbeat import Activity, HeartbeatReading, TrainerInfo
 from onward.supervisor.output import Screen
-from onward.supervisor.patience import HangWatch, LeakWatch, stopping_margin
-from onward.supervisor.verdicts import History, classify
+from onward.supervisor.restart_policy import RestartPolicy, classify
+from onward.supervisor.timeouts import HangWatch, LeakWatch, stopping_margin
+from onward.utils.memory import Memory
 
 
-def pulse(step=5, phase=Phase.STEPPING, pid=1, **notes):
-    return Reading(pid, 1, phase, step, 0, 0, TrainerInfo(pid - 1, **notes))
+def pulse(step=5, phase=Activity.STEPPING, pid=1, **notes):
+    return HeartbeatReading(pid, 1, phase, step, 0, 0, TrainerInfo(pid - 1, **notes))
 
 
 TORCHRUN = "failed (exitcode: -11) local_rank: 1 (pid: 2) of binary: python"
@@ -50,7 +50,7 @@ def test_the_oom_killer_is_told_from_another_sigkill():
 
 
 def test_progress_renews_the_budget_and_its_lack_backs_off():
-    history = History()
+    history = RestartPolicy()
     for step in range(5000):
         history = history.after(classify(-11, [pulse(step)], ""), progressed=True)
         assert history.delay(1) == 0
@@ -62,7 +62,7 @@ def test_progress_renews_the_budget_and_its_lack_backs_off():
 
 
 def test_a_suspect_is_guilty_only_at_the_second_death():
-    history = History()
+    history = RestartPolicy()
     for slot, deaths in [(None, None), (None, []), ("0:3", []), ("0:5", []), ("0:5", ["0:5"])]:
         suspect = slot and {"slot": slot, "call": 0}
         history = history.after(classify(-11, [pulse(suspect=suspect)], ""), progressed=False)
@@ -71,16 +71,18 @@ def test_a_suspect_is_guilty_only_at_the_second_death():
 
 
 def test_crashes_in_validation_start_no_careful_attempt():
-    crash = classify(-11, [pulse(phase=Phase.OUTSIDE)], "")
-    assert "careful" not in History().after(crash, progressed=False).after(crash, progressed=False).hints().to_dict()
+    crash = classify(-11, [pulse(phase=Activity.OUTSIDE)], "")
+    assert (
+        "careful" not in RestartPolicy().after(crash, progressed=False).after(crash, progressed=False).hints().to_dict()
+    )
 
 
-def hang_after(watch, gap, phase=Phase.STEPPING, busy=False):
+def hang_after(watch, gap, phase=Activity.STEPPING, busy=False):
     """Seconds of silence that count as a hang, after ten steps that each took `gap`."""
     watch.restart(0)
     for now in range(100_000):
         step = min(now // gap, 10)
-        if watch.observe(now, step, Phase.STEPPING if step < 10 else phase, step, now * busy):
+        if watch.observe(now, step, Activity.STEPPING if step < 10 else phase, step, now * busy):
             return now - 10 * gap
     return None
 
@@ -88,14 +90,14 @@ def hang_after(watch, gap, phase=Phase.STEPPING, busy=False):
 def test_the_timeout_is_learned_from_the_pace():
     assert hang_after(HangWatch(), 1) == 61
     assert hang_after(HangWatch(), 50) == 501
-    assert hang_after(HangWatch(), 1, Phase.OUTSIDE) == 601
+    assert hang_after(HangWatch(), 1, Activity.OUTSIDE) == 601
     assert hang_after(HangWatch(), 1, busy=True) == 3601
 
 
 def test_a_given_timeout_binds_steps_but_not_a_busy_validation():
     assert hang_after(HangWatch(5), 1, busy=True) == 6
-    assert hang_after(HangWatch(5), 1, Phase.OUTSIDE) == 6
-    assert hang_after(HangWatch(5), 1, Phase.OUTSIDE, busy=True) == 3601
+    assert hang_after(HangWatch(5), 1, Activity.OUTSIDE) == 6
+    assert hang_after(HangWatch(5), 1, Activity.OUTSIDE, busy=True) == 3601
 
 
 def test_a_false_alarm_is_not_repeated():

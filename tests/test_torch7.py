@@ -10,10 +10,10 @@ import torch
 from processes import cli
 
 import onward
-from onward.formats import torch7
 from onward.recipes.char_rnn import legacy
 from onward.recipes.char_rnn.model import CharRNN, Shape
 from onward.recipes.flags import picked
+from onward.recipes.formats import torch7
 
 
 class Writer:

@@ -11,7 +11,7 @@ from torch import nn
 from training import assert_equal, crashed, events, fit, fixed_batches, nan_once, small_model, status, told
 
 import onward
-from onward import randomness
+from onward.state import rng
 
 
 def run_of(directory, name, **options):
@@ -168,10 +168,10 @@ def test_a_rollback_under_an_outer_autocast_forgets_the_cast_weights(tmp_path):
 def test_numpys_cached_gaussian_comes_back(draws):
     np.random.seed(0)
     np.random.normal(size=draws)
-    state, expected = randomness.capture(), np.random.normal(size=3).tolist()
+    state, expected = rng.capture(), np.random.normal(size=3).tolist()
     for _ in range(2):
-        randomness.restore(state)
-        randomness.restore(randomness.capture())
+        rng.restore(state)
+        rng.restore(rng.capture())
         assert np.random.normal(size=3).tolist() == expected
 
 

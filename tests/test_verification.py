@@ -12,7 +12,7 @@ from torch.utils import data
 from training import Noisy, crash_at, crashed, events, fit, fixed_batches, small_model, status, told, train
 
 import onward
-from onward.record.fingerprints import KEPT, Fingerprint, Fingerprints
+from onward.rundir.fingerprints import KEPT, Fingerprint, Fingerprints
 
 
 def test_a_sound_resume_is_verified(tmp_path):
@@ -99,7 +99,7 @@ def test_the_file_keeps_its_size_and_passes_over_damage(tmp_path):
 
 
 def _folds(names, environment, monkeypatch):
-    monkeypatch.setattr("onward.record.claims._claimed", {})  # as in a new process
+    monkeypatch.setattr("onward.rundir.naming._claimed", {})  # as in a new process
     monkeypatch.setenv("ONWARD_DIR", str(environment))
     folders = []
     for name in names:

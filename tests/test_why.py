@@ -28,7 +28,7 @@ from training import Noisy, crash_at, crashed, flip_bit, train
 import onward
 from onward.explain import history
 from onward.explain.diagnosis import diagnose
-from onward.explain.knowledge import causes
+from onward.explain.known_causes import causes
 from onward.explain.scanning import scan
 from onward.explain.why import why
 

@@ -15,7 +15,7 @@ from processes import Recipe
 from training import assert_equal, logged, status
 
 import onward
-from onward.formats import text as text_files
+from onward.recipes.formats import text as text_files
 from onward.recipes.word_lm import data, softmax
 from onward.recipes.word_lm.model import WordLM
 from onward.recipes.word_lm.options import PRESETS, Settings

@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import onward
-from onward import nested
 from onward.explain.status import status as folder_status
-from onward.record import lines
-from onward.record.layout import Folder
+from onward.rundir import jsonl
+from onward.rundir.layout import Folder
+from onward.utils import pytree
 
 
 class Noisy(Dataset):
@@ -94,11 +94,11 @@ def crashed(function, *args, **kwargs):
 
 
 def events(directory, kind=None):
-    return [event for event in lines.read(Path(directory, "journal.jsonl")) if kind in (None, event["event"])]
+    return [event for event in jsonl.read(Path(directory, "journal.jsonl")) if kind in (None, event["event"])]
 
 
 def logged(directory):
-    return [(one["step"], one["epoch"], one["metrics"]) for one in lines.read(Path(directory, "metrics.jsonl"))]
+    return [(one["step"], one["epoch"], one["metrics"]) for one in jsonl.read(Path(directory, "metrics.jsonl"))]
 
 
 def status(directory):
@@ -114,7 +114,7 @@ def quarantined(directory):
 
 
 def assert_equal(left, right):
-    left, right = dict(nested.leaves(left)), dict(nested.leaves(right))
+    left, right = dict(pytree.leaves(left)), dict(pytree.leaves(right))
     assert left.keys() == right.keys()
     for path, value in left.items():
         if isinstance(value, torch.Tensor):

@@ -10,23 +10,23 @@ from onward.policy import Policy
 
 if TYPE_CHECKING:
     from onward.checkpoint.loading import load
+    from onward.core.run_state import Position
     from onward.guard.step import Step
-    from onward.loop.cursor import Position
-    from onward.randomness import seed
     from onward.run import Run
     from onward.state import State
+    from onward.state.rng import seed
 
 __version__ = "0.1.0"
 __all__ = ["Halt", "Policy", "Position", "Run", "State", "Step", "UsageError", "load", "seed"]
 
 # Imported on first use, so that commands which need no tensors start without torch.
 _HOMES = {
-    "Position": "onward.loop.cursor",
+    "Position": "onward.core.run_state",
     "Run": "onward.run",
     "State": "onward.state",
     "Step": "onward.guard.step",
     "load": "onward.checkpoint.loading",
-    "seed": "onward.randomness",
+    "seed": "onward.state.rng",
 }
 
 

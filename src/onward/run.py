@@ -8,17 +8,17 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from onward.checkpoint.cadence import Cadence
+from onward.checkpoint.save_policy import SavePolicy
+from onward.core.run_state import Position
+from onward.core.session import Session
+from onward.core.settings import Best, Settings, accepted, config_of, whole_number
 from onward.errors import UsageError
-from onward.guard.parts import Split
+from onward.guard.forward_backward import Reduction
+from onward.guard.micro_batch import Split
 from onward.guard.step import Clip, Step
-from onward.guard.trial import Reduction
-from onward.loop.attempt import Attempt
-from onward.loop.cursor import Position
-from onward.loop.settings import Best, Settings, accepted, config_of, whole_number
 from onward.policy import Policy
-from onward.record import claims
-from onward.record.callbacks import Callback
+from onward.rundir import naming
+from onward.rundir.trackers import Callback
 
 
 class Run:
@@ -48,8 +48,8 @@ class Run:
     ) -> None:
         self._tracked = tracked
         self._settings = Settings(
-            asked=claims.absolute(directory),
-            cadence=Cadence.parse(every),
+            asked=naming.absolute(directory),
+            save_policy=SavePolicy.parse(every),
             keep=whole_number(keep, "keep", 1),
             keep_every=None if keep_every is None else whole_number(keep_every, "keep_every", 1),
             best=None if best is None else Best.parse(best),
@@ -62,12 +62,12 @@ class Run:
             tensorboard=tensorboard,
             callbacks=tuple(callbacks),
         )
-        self.directory = claims.claim(directory, self._settings.config)
-        self._latest: Attempt | None = None
+        self.directory = naming.claim(directory, self._settings.config)
+        self._latest: Session | None = None
         self._open = False
 
     def __enter__(self) -> Run:
-        self._latest = Attempt(self.directory, self._tracked, self._settings, lambda value: value is self)
+        self._latest = Session(self.directory, self._tracked, self._settings, lambda value: value is self)
         self._open = True
         return self
 
@@ -78,7 +78,7 @@ class Run:
         attempt.leave(error)
 
     @property
-    def _attempt(self) -> Attempt:
+    def _attempt(self) -> Session:
         if self._latest is None or not self._open:
             raise UsageError("A Run works only inside its block: `with onward.Run(...) as run:`.")
         return self._latest
@@ -129,7 +129,7 @@ class Run:
         attempt = self._attempt
         if not attempt.passes.in_body:
             raise UsageError("run.step belongs inside a loop over run.batches or run.steps.")
-        attempt.keeper.lookout.variables.check_optimizers()
+        attempt.keeper.untracked.variables.check_optimizers()
         if attempt.saboteur is not None:
             loss_fn = attempt.saboteur.tampered(loss_fn)
         return attempt.guard.step(loss_fn, batch, clip, reduction, split, optimizer)

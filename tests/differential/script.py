@@ -17,7 +17,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import onward
 from differential import models, sources
-from onward import digests
+from onward.utils import digests
 
 LOOPS = ("epochs", "steps", "groups", "by hand", "accumulating", "two loops", "lone passes", "breaking")
 PRECISIONS = ("float32", "float64", "bfloat16", "bfloat16 autocast", "float16 with a scaler")

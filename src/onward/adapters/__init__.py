@@ -1,1 +1,1 @@
-"""Onward's checkpoints inside training loops that other libraries own."""
+"""The public entry points for Lightning and the Hugging Face `Trainer`. Their code is in `onward.integrations`."""

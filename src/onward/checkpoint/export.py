@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from onward import units
 from onward.checkpoint import loading, tensor_file
 from onward.errors import UsageError
-from onward.formats.writing import replacing
+from onward.utils import units
+from onward.utils.atomic_write import replacing
 
 
 def export_weights(source: Path, out: Path, which: str, name: str | None) -> str:

@@ -14,42 +14,43 @@ import safetensors
 import safetensors.torch
 import torch
 
-from onward import randomness, units
 from onward.checkpoint.snapshot import part_name
-from onward.checkpoint.tree import Decoder
 from onward.errors import Halt, UsageError, one_line
-from onward.record import catalog, claims
-from onward.record.catalog import Checkpoint, Damaged, Manifest
-from onward.record.journal import say
-from onward.record.layout import Folder
+from onward.rundir import checkpoint_index, naming
+from onward.rundir.checkpoint_index import Checkpoint, Damaged, Manifest
+from onward.rundir.journal import say
+from onward.rundir.layout import Folder
+from onward.state import rng
+from onward.state.serialization import Decoder
+from onward.utils import units
 
 OPEN_RUNS: dict[str, Callable[[str | int], Callable[[int], None]]] = {}
 """For each folder that this process trains into, a function that finishes its saves before it is read."""
 
 
 @dataclass(frozen=True)
-class Stored:
+class LoadedCheckpoint:
     checkpoint: Checkpoint
     manifest: Manifest
     state: dict[str, Any]
 
 
-def read(path: Path, *, rank: int = 0, world: int | None = None) -> Stored:
+def read(path: Path, *, rank: int = 0, world: int | None = None) -> LoadedCheckpoint:
     """With `world`, the state that `rank` restores. Without, private CPU copies of rank 0's, with shards joined."""
-    manifest = catalog.read_manifest(path)
+    manifest = checkpoint_index.read_manifest(path)
     stored_world = manifest.world
     own = rank % stored_world
 
     @cache
     def part(number: int) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         name = part_name(number)
-        catalog.verify_file(path, manifest, f"{name}.json")
+        checkpoint_index.verify_file(path, manifest, f"{name}.json")
         file = f"{name}.safetensors"
-        catalog.verify_file(path, manifest, file)
-        tensors = catalog.reading(path / file, lambda: safetensors.torch.load_file(path / file))
+        checkpoint_index.verify_file(path, manifest, file)
+        tensors = checkpoint_index.reading(path / file, lambda: safetensors.torch.load_file(path / file))
         if world is None:  # a restore keeps the file mapped, since it copies into tensors that exist already
             tensors = {key: one.clone() for key, one in tensors.items()}
-        return json.loads(catalog.reading(text := path / f"{name}.json", text.read_bytes)), tensors
+        return json.loads(checkpoint_index.reading(text := path / f"{name}.json", text.read_bytes)), tensors
 
     def pieces_of(key: str) -> list[tuple[list[int], torch.Tensor]]:
         owners = [own] if world == stored_world else range(stored_world)
@@ -60,25 +61,25 @@ def read(path: Path, *, rank: int = 0, world: int | None = None) -> Stored:
         state = decoder.decode(part(own)[0]["tree"])
     except (ValueError, LookupError, TypeError, RecursionError, safetensors.SafetensorError) as error:
         # The checksums have matched, so this is no damage. torch also reports a Ctrl-C as a ValueError.
-        raise catalog.Unreadable(
+        raise checkpoint_index.Unreadable(
             f"{path} is whole, but could not be decoded ({one_line(error)}). Nothing was changed. Try again, with "
             "the packages that wrote it."
         ) from None
     if rank >= stored_world and "run" in state:
         _give_own_random_state(state, rank)
-    return Stored(Checkpoint(manifest.step, 0, path), manifest, state)
+    return LoadedCheckpoint(Checkpoint(manifest.step, 0, path), manifest, state)
 
 
 def _give_own_random_state(state: dict[str, Any], rank: int) -> None:
     """Without this, a rank that the checkpoint did not have would draw the same dropout as a stored one."""
     run = state["run"]
-    run["entry_random"] = randomness.for_new_rank(run["entry_random"], rank)
+    run["entry_random"] = rng.for_new_rank(run["entry_random"], rank)
     for holder in filter(None, [state, run["lead_in"], *run["marks"]]):
-        holder["random"] = randomness.for_new_rank(holder["random"], rank)
+        holder["random"] = rng.for_new_rank(holder["random"], rank)
 
 
-def choose(path: str | os.PathLike[str], which: str | int) -> Stored:
-    if (Path(path) / catalog.MANIFEST).exists() or (Path(path) / "state.json").exists():
+def choose(path: str | os.PathLike[str], which: str | int) -> LoadedCheckpoint:
+    if (Path(path) / checkpoint_index.MANIFEST).exists() or (Path(path) / "state.json").exists():
         try:
             return read(Path(path))
         except Damaged as damage:
@@ -103,13 +104,13 @@ def choose(path: str | os.PathLike[str], which: str | int) -> Stored:
 
 
 def _candidates(folder: Folder, which: str | int) -> list[Checkpoint]:
-    found = catalog.find(folder)
+    found = checkpoint_index.find(folder)
     if not found:
         raise UsageError(f"{folder.path} has no checkpoint yet. Train first.")
     if which == "latest":
         return found
     if which == "best":
-        if best := [checkpoint for checkpoint, manifest in catalog.readable(folder) if manifest.best]:
+        if best := [checkpoint for checkpoint, manifest in checkpoint_index.readable(folder) if manifest.best]:
             return best
         raise UsageError(
             f"{folder.path} has no best checkpoint. Train with best='min:NAME' and log that metric, or load 'latest'."
@@ -138,7 +139,7 @@ def load(path: str | os.PathLike[str], which: str | int = "latest") -> Loaded:
     `which` is "latest", "best" or a step. A damaged checkpoint is passed over with a message. The result also has
     the attributes `step` and `config`. Inside a run, it first waits for what that run is saving.
     """
-    path = claims.stand_in_for(path)
+    path = naming.stand_in_for(path)
     before_reading = OPEN_RUNS.get(os.path.realpath(path))
     after_reading = before_reading(which) if before_reading else None
     stored = choose(path, which)

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onward.record.catalog import Manifest
+from onward.rundir.checkpoint_index import Manifest
 
 
 @dataclass(frozen=True)
-class Held:
+class Retained:
     step: int
     resumable: bool = True
     best: bool = False
@@ -18,11 +18,11 @@ class Held:
     milestone: bool = False
 
     @classmethod
-    def of(cls, manifest: Manifest) -> Held:
+    def of(cls, manifest: Manifest) -> Retained:
         return cls(manifest.step, manifest.resumable, bool(manifest.best), manifest.milestone)
 
 
-def pinned(held: Sequence[Held]) -> set[int]:
+def pinned(held: Sequence[Retained]) -> set[int]:
     """Indices, in `held` (oldest first), that nothing may delete: the newest, the best and the milestones."""
     newest = [index for index, one in enumerate(held) if one.resumable][-1:]
     best = [index for index, one in enumerate(held) if one.best][-1:]
@@ -30,7 +30,7 @@ def pinned(held: Sequence[Held]) -> set[int]:
     return {*newest, *best, *milestones.values()}
 
 
-def surplus(held: Sequence[Held], keep: int) -> list[int]:
+def surplus(held: Sequence[Retained], keep: int) -> list[int]:
     """Indices to delete, so that `keep` remain besides the pinned: the newest two, and the rest spread in age."""
     safe = pinned(held)
     latest_of_step = sorted({one.step: index for index, one in enumerate(held) if one.resumable}.values())

@@ -8,23 +8,23 @@ from typing import Any
 
 import torch
 
-from onward import digests
 from onward.checkpoint import tensor_file
 from onward.checkpoint.staging import Staging
-from onward.checkpoint.tree import Encoder
-from onward.ranks import Ranks
-from onward.record.catalog import Manifest
+from onward.distributed.comm import Communicator
+from onward.rundir.checkpoint_index import Manifest
+from onward.state.serialization import Encoder
+from onward.utils import digests
 
 
 def part_name(rank: int) -> str:
     return f"rank-{rank}" if rank else "state"
 
 
-def _unlike_first_rank(encoder: Encoder, ranks: Ranks) -> dict[str, torch.Tensor]:
+def _unlike_first_rank(encoder: Encoder, comm: Communicator) -> dict[str, torch.Tensor]:
     """Compared byte for byte: under ZeRO, or with a layer that each rank has for itself, the ranks' tensors differ."""
     own = {key: digests.of(tensor) for key, tensor in encoder.tensors.items() if key not in encoder.offsets}
-    firsts = ranks.from_first(own)
-    shared = set() if ranks.first else {key for key, digest in own.items() if firsts.get(key) == digest}
+    firsts = comm.broadcast(own)
+    shared = set() if comm.is_main else {key for key, digest in own.items() if firsts.get(key) == digest}
     return {key: tensor for key, tensor in encoder.tensors.items() if key not in shared}
 
 
@@ -40,7 +40,7 @@ class Snapshot:
         cls,
         state: Any,
         manifest: Manifest,
-        ranks: Ranks | None = None,
+        comm: Communicator | None = None,
         *,
         live: bool = False,
         staging: Staging | None = None,
@@ -48,8 +48,8 @@ class Snapshot:
         """With `ranks`, all of them call this together, and a tensor that equals rank 0's is left to rank 0."""
         encoder = Encoder()
         text = json.dumps({"tree": encoder.encode(state), "offsets": encoder.offsets}, separators=(",", ":"))
-        own = encoder.tensors if ranks is None or ranks.world == 1 else _unlike_first_rank(encoder, ranks)
-        part, tensors = part_name(ranks.rank if ranks else 0), tensor_file.blocks(own)
+        own = encoder.tensors if comm is None or comm.world == 1 else _unlike_first_rank(encoder, comm)
+        part, tensors = part_name(comm.rank if comm else 0), tensor_file.blocks(own)
         return cls(
             manifest,
             {

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from onward import pages
-from onward.checkpoint.downloads import Downloads, pin, unpin
+from onward.checkpoint.device_to_host import DeviceToHost, pin, unpin
 from onward.checkpoint.tensor_file import Contents
-from onward.checkpoint.tree import identity
-from onward.record.memory import Memory
+from onward.state.serialization import identity
+from onward.utils import hugepages
+from onward.utils.memory import Memory
 
 _MADV_WIPEONFORK = 18
 _IN_CACHE = 1 << 23
@@ -45,7 +45,7 @@ class Staging:
         self._memory = Memory()
         self.finite: set[tuple[Any, ...]] = set()
         """The identities of tensors that the last copy found finite, while they were in the processor's cache."""
-        self._downloads = Downloads()
+        self._device_to_host = DeviceToHost()
 
     @property
     def spare_bytes(self) -> int:
@@ -59,18 +59,18 @@ class Staging:
         for place, tensor in zip(places, tensors, strict=True):
             if not tensor.is_cuda and _copy_and_check(place, tensor):
                 self.finite.add(identity(tensor))
-        wait = self._downloads.start([pair for pair in zip(places, tensors, strict=True) if pair[1].is_cuda])
+        wait = self._device_to_host.start([pair for pair in zip(places, tensors, strict=True) if pair[1].is_cuda])
         return Contents(contents.head, [whole] if tensors else [], wait)
 
     def _lend(self, size: int, *, pinned: bool) -> torch.Tensor:
-        if size < pages.WORTH_IT:
+        if size < hugepages.WORTH_IT:
             return torch.empty(size, dtype=torch.uint8, device="cpu")
-        self._downloads.finish()  # of a snapshot that was dropped unwritten
+        self._device_to_host.finish()  # of a snapshot that was dropped unwritten
         block = self._spare.pop() if self._spare else None
-        if block is None or not size <= len(block.memory) <= 1.1 * size + pages.WORTH_IT:
+        if block is None or not size <= len(block.memory) <= 1.1 * size + hugepages.WORTH_IT:
             del block
             try:
-                block = _Block(size + pages.WORTH_IT // 2, pinned=pinned)  # the run's own state varies a little
+                block = _Block(size + hugepages.WORTH_IT // 2, pinned=pinned)  # the run's own state varies a little
             except OSError as error:
                 raise MemoryError(f"no room for a snapshot of {size:,} bytes: {error.strerror}") from None
         array = np.frombuffer(block.memory, np.uint8, size)

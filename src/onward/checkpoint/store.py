@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onward.checkpoint import retention, tensor_file
-from onward.checkpoint.retention import Held
+from onward.checkpoint.retention import Retained
 from onward.checkpoint.snapshot import Snapshot
-from onward.ranks import Ranks
-from onward.record import catalog
-from onward.record.catalog import Checkpoint, Damaged, FileEntry, Unreadable
-from onward.record.layout import Folder, make_folder, make_link, sync_folder
+from onward.distributed.comm import Communicator
+from onward.rundir import checkpoint_index
+from onward.rundir.checkpoint_index import Checkpoint, Damaged, FileEntry, Unreadable
+from onward.rundir.layout import Folder, make_folder, make_link, sync_folder
 
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _ROUNDING = 1 << 15
@@ -42,36 +42,36 @@ class Disk:
 
 
 @dataclass(frozen=True)
-class Refusal:
-    shelf: Path
+class WriteError:
+    checkpoint_dir: Path
     errno: int | None
     reason: str
     disk: Disk
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SaveResult:
     path: Path | None
     byte_count: int
-    refusals: list[Refusal]
+    refusals: list[WriteError]
     freed: list[str]
 
 
 def publish(
-    shelf: Path, name: str, snapshot: Snapshot, ranks: Ranks, progress: Callable[[], None] = lambda: None
+    checkpoint_dir: Path, name: str, snapshot: Snapshot, comm: Communicator, progress: Callable[[], None] = lambda: None
 ) -> OSError | None:
     """Every rank writes its part; the checkpoint exists only once all are synced. Returns what prevented that."""
-    partial = shelf / (catalog.PARTIAL + name)
+    partial = checkpoint_dir / (checkpoint_index.PARTIAL + name)
     result: dict[str, FileEntry] | OSError
     try:
-        if ranks.first:
-            make_folder(shelf)
+        if comm.is_main:
+            make_folder(checkpoint_dir)
             shutil.rmtree(partial, ignore_errors=True)
             os.makedirs(partial, exist_ok=True)
         result = {}
     except OSError as error:
         result = error
-    if isinstance(result := ranks.from_first(result), OSError):
+    if isinstance(result := comm.broadcast(result), OSError):
         return result
     try:
         result = {
@@ -79,106 +79,112 @@ def publish(
         }
     except OSError as error:
         result = error.with_traceback(None)
-    results = ranks.gather(result)
+    results = comm.all_gather(result)
     failure = next((one for one in results if isinstance(one, OSError)), None)
-    if ranks.first:
+    if comm.is_main:
         try:
             if failure is None:
                 files = {file: entry for one in results if isinstance(one, dict) for file, entry in one.items()}
-                manifest = catalog.seal(replace(snapshot.manifest, files=files).to_dict())
-                tensor_file.write_synced(partial / catalog.MANIFEST, [memoryview(manifest)])
+                manifest = checkpoint_index.seal(replace(snapshot.manifest, files=files).to_dict())
+                tensor_file.write_synced(partial / checkpoint_index.MANIFEST, [memoryview(manifest)])
                 sync_folder(partial)
-                os.rename(partial, shelf / name)
-                partial = shelf / name  # not known to be durable until the next line returns
-                sync_folder(shelf)
+                os.rename(partial, checkpoint_dir / name)
+                partial = checkpoint_dir / name  # not known to be durable until the next line returns
+                sync_folder(checkpoint_dir)
         except OSError as error:
             failure = error.with_traceback(None)
         if failure is not None:
             shutil.rmtree(partial, ignore_errors=True)
-    return ranks.from_first(failure)
+    return comm.broadcast(failure)
 
 
 class Store:
     """Only the first rank lists, names and deletes."""
 
-    def __init__(self, folder: Folder, keep: int, spare: Path | None, ranks: Ranks) -> None:
+    def __init__(self, folder: Folder, keep: int, spare: Path | None, comm: Communicator) -> None:
         self._folder = folder
         self._keep = keep
-        self._ranks = ranks
+        self._comm = comm
         self._spare_root = spare
-        self._held: dict[Path, Held] = {}
+        self._held: dict[Path, Retained] = {}
         self._deleted_in_vain = False
         self.progress: Callable[[], None] = lambda: None
 
     def open(self) -> None:
-        if not self._ranks.first:
+        if not self._comm.is_main:
             return
         with suppress(OSError):
             make_folder(self._folder.checkpoints)
         with suppress(OSError):
-            self.spare_shelf()
-        for shelf in self._folder.own_shelves():
-            catalog.sweep(shelf, catalog.PARTIAL, catalog.TRASH)
+            self.spare_dir()
+        for checkpoint_dir in self._folder.own_checkpoint_dirs():
+            checkpoint_index.sweep(checkpoint_dir, checkpoint_index.PARTIAL, checkpoint_index.TRASH)
 
-    def spare_shelf(self) -> Path | None:
+    def spare_dir(self) -> Path | None:
         """This run's folder in the spare. Readers find it by a link, which is made while there is still room."""
         if self._spare_root is None:
             return None
         root = self._spare_root.resolve()
-        for shelf in self._folder.own_shelves()[1:]:
-            if shelf.resolve().parent == root:
-                return shelf.resolve()
+        for checkpoint_dir in self._folder.own_checkpoint_dirs()[1:]:
+            if checkpoint_dir.resolve().parent == root:
+                return checkpoint_dir.resolve()
         for serial in itertools.count():
             # An earlier run in a folder of the same name may have left checkpoints in the spare.
             suffix = self._folder.mark + (f"-{serial}" if serial else "")
-            shelf, link = root / f"{self._folder.path.name}-{suffix}", self._folder.path / f"spare-{suffix}"
-            if not os.path.exists(shelf) and not os.path.lexists(link):
+            checkpoint_dir, link = root / f"{self._folder.path.name}-{suffix}", self._folder.path / f"spare-{suffix}"
+            if not os.path.exists(checkpoint_dir) and not os.path.lexists(link):
                 break
-        make_link(link, shelf)
-        return shelf
+        make_link(link, checkpoint_dir)
+        return checkpoint_dir
 
-    def write(self, snapshot: Snapshot) -> Outcome:
-        ranks = self._ranks
-        need = sum(ranks.gather(snapshot.byte_count))
-        name, shelves = ranks.from_first(self._destination(snapshot.step) if ranks.first else ("", []))
-        refusals: list[Refusal] = []
+    def write(self, snapshot: Snapshot) -> SaveResult:
+        comm = self._comm
+        need = sum(comm.all_gather(snapshot.byte_count))
+        name, checkpoint_dirs = comm.broadcast(self._destination(snapshot.step) if comm.is_main else ("", []))
+        refusals: list[WriteError] = []
         freed: list[str] = []
-        for shelf in shelves:
-            free = ranks.from_first(Disk.under(shelf).free)
+        for checkpoint_dir in checkpoint_dirs:
+            free = comm.broadcast(Disk.under(checkpoint_dir).free)
             error: OSError | None = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if free is None or free >= need:  # filling a shared disk even for a moment harms its other users
-                error = publish(shelf, name, snapshot, ranks, self.progress)
-            if error and (victims := ranks.from_first(self._make_room(shelf, error, need) if ranks.first else [])):
+                error = publish(checkpoint_dir, name, snapshot, comm, self.progress)
+            if error and (
+                victims := comm.broadcast(self._make_room(checkpoint_dir, error, need) if comm.is_main else [])
+            ):
                 freed += victims
-                error = publish(shelf, name, snapshot, ranks, self.progress)  # Lustre and ZFS show freed room late
+                error = publish(
+                    checkpoint_dir, name, snapshot, comm, self.progress
+                )  # Lustre and ZFS show freed room late
             if error is None:
                 self._deleted_in_vain = False
-                if ranks.first:
+                if comm.is_main:
                     with suppress(OSError, Unreadable):
                         self._prune()
-                return Outcome(shelf / name, need, refusals, freed)
-            refusals.append(Refusal(shelf, error.errno, error.strerror or str(error), Disk.under(shelf)))
+                return SaveResult(checkpoint_dir / name, need, refusals, freed)
+            refusals.append(
+                WriteError(checkpoint_dir, error.errno, error.strerror or str(error), Disk.under(checkpoint_dir))
+            )
         self._deleted_in_vain |= bool(freed)
-        return Outcome(None, need, refusals, freed)
+        return SaveResult(None, need, refusals, freed)
 
     def _destination(self, step: int) -> tuple[str, list[Path]]:
-        serials, shelves = [], [self._folder.checkpoints]
+        serials, checkpoint_dirs = [], [self._folder.checkpoints]
         with suppress(OSError):
-            serials = [one.serial for one in catalog.find(self._folder) if one.step == step]
+            serials = [one.serial for one in checkpoint_index.find(self._folder) if one.step == step]
         with suppress(OSError):
-            shelves += filter(None, [self.spare_shelf()])
-        return catalog.name_for(step, max(serials, default=-1) + 1), shelves
+            checkpoint_dirs += filter(None, [self.spare_dir()])
+        return checkpoint_index.name_for(step, max(serials, default=-1) + 1), checkpoint_dirs
 
-    def _inventory(self) -> list[tuple[Checkpoint, Held]]:
-        own = self._folder.own_shelves()
-        found = [checkpoint for checkpoint in catalog.find(self._folder) if checkpoint.path.parent in own]
+    def _inventory(self) -> list[tuple[Checkpoint, Retained]]:
+        own = self._folder.own_checkpoint_dirs()
+        found = [checkpoint for checkpoint in checkpoint_index.find(self._folder) if checkpoint.path.parent in own]
         known = {}
         for checkpoint in found:
             with suppress(Damaged):
                 held = self._held.get(checkpoint.path)
                 # Milestones are never deleted, so reading thousands of them again at each save would be waste.
                 known[checkpoint.path] = (
-                    held if held and held.milestone else Held.of(catalog.read_manifest(checkpoint.path))
+                    held if held and held.milestone else Retained.of(checkpoint_index.read_manifest(checkpoint.path))
                 )
         self._held = known
         return [(checkpoint, known[checkpoint.path]) for checkpoint in found if checkpoint.path in known]
@@ -186,9 +192,9 @@ class Store:
     def _prune(self) -> None:
         inventory = self._inventory()
         for index in retention.surplus([held for _, held in inventory], self._keep):
-            catalog.remove(inventory[index][0].path)
+            checkpoint_index.remove(inventory[index][0].path)
 
-    def _make_room(self, shelf: Path, error: OSError, need: int) -> list[str]:
+    def _make_room(self, checkpoint_dir: Path, error: OSError, need: int) -> list[str]:
         """Deletes as few checkpoints as should do, and returns their names.
 
         If that has failed, the room went to someone else, and nothing more is deleted until a save has worked.
@@ -200,15 +206,15 @@ class Store:
             while inventory and not self._is_whole(inventory[-1]):  # never trade a whole one for a rotten one
                 inventory.pop()
             safe = retention.pinned([held for _, held in inventory])
-            victims = sorted(shelf.glob(catalog.DAMAGED + "*")) + [
+            victims = sorted(checkpoint_dir.glob(checkpoint_index.DAMAGED + "*")) + [
                 checkpoint.path
                 for index, (checkpoint, _) in enumerate(inventory)
-                if index not in safe and checkpoint.path.parent.resolve() == shelf.resolve()
+                if index not in safe and checkpoint.path.parent.resolve() == checkpoint_dir.resolve()
             ]
             sizes = [sum(file.stat().st_size for file in victim.iterdir()) for victim in victims]
         except (OSError, Unreadable):
             return []
-        free = Disk.under(shelf).free
+        free = Disk.under(checkpoint_dir).free
         if free is not None and free < need + _ROUNDING:
             least, enough = need - free, need - free + _ROUNDING
         else:  # a quota does not show what is left, so about one checkpoint's worth goes
@@ -217,21 +223,21 @@ class Store:
             return []
         chosen = [victim for number, victim in enumerate(victims) if sum(sizes[:number]) < enough]
         for victim in chosen:
-            catalog.remove(victim)
+            checkpoint_index.remove(victim)
         return [victim.name for victim in chosen if not os.path.exists(victim)]
 
     @staticmethod
-    def _is_whole(entry: tuple[Checkpoint, Held]) -> bool:
+    def _is_whole(entry: tuple[Checkpoint, Retained]) -> bool:
         try:
-            catalog.verify(entry[0].path)
+            checkpoint_index.verify(entry[0].path)
         except Damaged:
             return False
         return entry[1].resumable
 
     def discard_after(self, kept: Checkpoint) -> None:
         """Newest first, so that a kill half-way leaves a past that really happened."""
-        if self._ranks.first:
-            own = self._folder.own_shelves()
-            for checkpoint in reversed(catalog.find(self._folder)):
+        if self._comm.is_main:
+            own = self._folder.own_checkpoint_dirs()
+            for checkpoint in reversed(checkpoint_index.find(self._folder)):
                 if checkpoint.path.parent in own and (checkpoint.step, checkpoint.serial) > (kept.step, kept.serial):
-                    catalog.remove(checkpoint.path)
+                    checkpoint_index.remove(checkpoint.path)

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 import xxhash
 
-from onward import digests
-from onward.record.catalog import FileEntry
-from onward.record.layout import sync_file
+from onward.rundir.checkpoint_index import FileEntry
+from onward.rundir.layout import sync_file
+from onward.utils import digests
 
 DTYPE_CODES = {
     torch.float64: "F64",

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from onward import units
 from onward.cli.supervising import Nproc
 from onward.drill.faults import FAULTS
 from onward.errors import UsageError
+from onward.utils import units
 
 _WORDS = {True: "yes", False: "NO", None: "-"}
 _LINE = "{:<28}{:>6}  {:<10}{:<7}{}"
@@ -30,13 +30,13 @@ def drill(
 ) -> None:
     """Inject faults into your own script, and prove or disprove that it resumes exactly."""
     from onward.drill.drill import Row, rows
-    from onward.drill.ground import ground
+    from onward.drill.runner import open_runner
 
     chosen = list(dict.fromkeys(name.strip().lower() for name in faults.split(","))) if faults else list(FAULTS)
     if unknown := [name for name in chosen if name not in FAULTS]:
         raise UsageError(f"--faults has {unknown[0]!r}. Choose from {', '.join(FAULTS)}.")
     done: list[Row] = []
-    with ground(command, nproc, scratch) as place:
+    with open_runner(command, nproc, scratch) as place:
         for row in rows(place, steps, seed, chosen):
             if not as_json:
                 if not done:

@@ -10,12 +10,12 @@ from typing import Annotated
 
 import typer
 
-from onward import units
 from onward.cli.folders import AsJson, Directory
 from onward.errors import UsageError
 from onward.explain import status as explain
-from onward.record.journal import say
-from onward.record.layout import Folder
+from onward.rundir.journal import say
+from onward.rundir.layout import Folder
+from onward.utils import units
 
 
 def status(
@@ -88,8 +88,8 @@ def metrics(
 ) -> None:
     """Export a run's metrics, as CSV or for TensorBoard."""
     from onward.explain.table import write_csv
-    from onward.record import metrics as records
-    from onward.record.tensorboard import EventFiles
+    from onward.rundir import metrics as records
+    from onward.rundir.tensorboard import EventFiles
 
     path = Folder.existing(directory).metrics
     if tensorboard is not None:

@@ -10,14 +10,14 @@ from typing import Annotated, Any
 
 import typer
 
-from onward import units
 from onward.checkpoint import retention
 from onward.errors import UsageError
-from onward.record import catalog, lines
-from onward.record.journal import say
-from onward.record.layout import Folder, Lock
-from onward.record.ledger import Ledger, release, standing_entries
-from onward.record.quarantine import describe
+from onward.rundir import checkpoint_index, jsonl
+from onward.rundir.decision_log import DecisionLog, release, standing_entries
+from onward.rundir.journal import say
+from onward.rundir.layout import Folder, Lock
+from onward.rundir.quarantine import describe
+from onward.utils import units
 
 Directory = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -35,13 +35,15 @@ def _held(folder: Folder) -> Iterator[None]:
 
 def _examined(folder: Folder, *, verify: bool) -> list[dict[str, Any]]:
     rows = []
-    for checkpoint in catalog.find(folder):
+    for checkpoint in checkpoint_index.find(folder):
         row: dict[str, Any] = {"step": checkpoint.step, "path": str(checkpoint.path.absolute()), "damage": None}
         try:
-            manifest = catalog.verify(checkpoint.path) if verify else catalog.read_manifest(checkpoint.path)
+            manifest = (
+                checkpoint_index.verify(checkpoint.path) if verify else checkpoint_index.read_manifest(checkpoint.path)
+            )
             row |= {key: manifest.to_dict()[key] for key in ("epoch", "time", "resumable", "best", "milestone")}
             row["bytes"] = manifest.byte_count
-        except catalog.Damaged as damage:
+        except checkpoint_index.Damaged as damage:
             row["damage"] = str(damage)
         if row["damage"] is None or checkpoint.path.exists():  # a running trainer may have just pruned it
             rows.append(row)
@@ -91,14 +93,20 @@ def _prune(folder: Folder, keep: int) -> None:
         whole = [row for row in rows if not row["damage"]]
         if not any(row["resumable"] for row in whole):
             raise UsageError(f"{folder.path} has no whole checkpoint, so nothing is pruned.")
-        held = [retention.Held.of(catalog.Manifest.from_dict(row)) for row in whole]
+        held = [retention.Retained.of(checkpoint_index.Manifest.from_dict(row)) for row in whole]
         surplus = [whole[index] for index in retention.surplus(held, keep)]
         doomed = [Path(row["path"]) for row in rows if row["damage"] or row in surplus]
-        doomed = [path for path in doomed if path.parent in [shelf.absolute() for shelf in folder.own_shelves()]]
+        doomed = [
+            path
+            for path in doomed
+            if path.parent in [checkpoint_dir.absolute() for checkpoint_dir in folder.own_checkpoint_dirs()]
+        ]
         for path in doomed:
-            catalog.remove(path)
-        for shelf in folder.own_shelves():
-            catalog.sweep(shelf, catalog.DAMAGED, catalog.PARTIAL, catalog.TRASH)
+            checkpoint_index.remove(path)
+        for checkpoint_dir in folder.own_checkpoint_dirs():
+            checkpoint_index.sweep(
+                checkpoint_dir, checkpoint_index.DAMAGED, checkpoint_index.PARTIAL, checkpoint_index.TRASH
+            )
         say(f"Removed {units.count(len(doomed), 'checkpoint')}.")
 
 
@@ -121,7 +129,7 @@ def quarantine(
 ) -> None:
     """List the samples that a run has set aside, or clear them."""
     folder = Folder.existing(directory)
-    entries = standing_entries(lines.read(folder.quarantine))
+    entries = standing_entries(jsonl.read(folder.quarantine))
     for wanted in samples or ():
         if not any(wanted in (entry.name, str(entry.index)) for entry in entries):
             raise UsageError(f"{wanted} is not in the quarantine. `onward quarantine {directory}` lists what is.")
@@ -132,9 +140,9 @@ def quarantine(
         say(f"{units.count(len(entries), 'entry', 'entries')} in all.")
         return
     with _held(folder):
-        ledger = Ledger(folder.quarantine)
-        ledger.add(*map(release, chosen))
-        ledger.close()
-        if ledger.unwritten():
+        decision_log = DecisionLog(folder.quarantine)
+        decision_log.add(*map(release, chosen))
+        decision_log.close()
+        if decision_log.unwritten():
             raise UsageError(f"{folder.quarantine} cannot be written. Free some room there, then try again.")
     say(f"Cleared {units.count(len(chosen), 'entry', 'entries')}. Any that is still bad will be set aside again.")

@@ -16,7 +16,7 @@ from typer.core import TyperCommand
 from onward.cli import supervising
 from onward.errors import UsageError
 from onward.recipes.flags import Training
-from onward.record.pulse import CHANNEL
+from onward.rundir.heartbeat import CHANNEL
 
 _NEEDS = {
     "resnet": ("PIL", "pooch", "huggingface_hub"),

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from onward import units
+from onward.utils import units
 
 Nproc = Annotated[int, typer.Option(min=1, help="Ranks on this machine, started by torchrun.")]
 HangTimeout = Annotated[

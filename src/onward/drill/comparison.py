@@ -6,8 +6,8 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from onward import units
-from onward.record.lines import Record
+from onward.rundir.jsonl import Record
+from onward.utils import units
 
 _GENERATOR = "the generator"
 _RESUMED = {

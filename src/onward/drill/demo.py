@@ -11,10 +11,10 @@ from pydoc_data.topics import topics
 
 from onward.drill.comparison import first_difference
 from onward.drill.drill import undisturbed
-from onward.drill.ground import Outcome, ground
+from onward.drill.runner import DrillResult, open_runner
 from onward.errors import Explained
-from onward.record import metrics
-from onward.record.drilling import Blow, Plan
+from onward.rundir import metrics
+from onward.rundir.drill_plan import DrillPlan, InjectedFault
 
 _STORY = {
     "kill": "It is killed with SIGKILL.",
@@ -39,28 +39,28 @@ def run_demo(steps: int) -> int:
         (book := Path(scratch, "python.txt")).write_text(text, encoding="utf-8")
         command = [sys.executable, "-m", "onward", "char-rnn", "train", str(book), "--max-steps", str(steps)]
         command += ["--val-batches", "2", "--batch-size", "32", "--learning-rate", "0.01", "--gpu", "-1"]
-        blows = [Blow(fault, steps * number // 6 + 1) for number, fault in enumerate(_STORY, 1)]
-        with ground(command, scratch=Path(scratch)) as place:
-            calm = undisturbed(place, Plan(steps))
+        faults = [InjectedFault(fault, steps * number // 6 + 1) for number, fault in enumerate(_STORY, 1)]
+        with open_runner(command, scratch=Path(scratch)) as place:
+            calm = undisturbed(place, DrillPlan(steps))
             _tell("This is what happens to the second:")
-            troubled = place.run("troubled", Plan(steps, blows, save_every=steps // 20))
+            troubled = place.run("troubled", DrillPlan(steps, faults, save_every=steps // 20))
             if not troubled.finished:
                 raise Explained(f"The demo's trainer did not finish. Its output:\n{troubled.output[-3000:]}")
-            _narrate(blows, troubled)
+            _narrate(faults, troubled)
             return _compare(calm, troubled)
 
 
-def _narrate(blows: list[Blow], troubled: Outcome) -> None:
+def _narrate(faults: list[InjectedFault], troubled: DrillResult) -> None:
     events = [event for event in troubled.events() if event.get("message") and "step" in event]
-    for number, blow in enumerate(blows, 1):
+    for number, injected in enumerate(faults, 1):
         print()
-        _tell(f"{number}. Step {blow.step:,}: {_STORY[blow.fault]}", "  ")
-        while events and (number == len(blows) or events[0]["step"] < blows[number].step):
+        _tell(f"{number}. Step {injected.step:,}: {_STORY[injected.fault]}", "  ")
+        while events and (number == len(faults) or events[0]["step"] < faults[number].step):
             _tell("onward: " + events.pop(0)["message"].replace(f"{troubled.folder.path.parent}{os.sep}", ""), "     ")
 
 
-def _compare(calm: Outcome, troubled: Outcome) -> int:
-    from onward.recipes.char_rnn import options, trained
+def _compare(calm: DrillResult, troubled: DrillResult) -> int:
+    from onward.recipes.char_rnn import inference, options
 
     print()
     for folder in (calm.folder, troubled.folder):
@@ -73,5 +73,7 @@ def _compare(calm: Outcome, troubled: Outcome) -> int:
         "\nAt every step, the weights and the optimizer's state are identical, bit for bit. The model writes:\n",
         flush=True,
     )
-    trained.sample(options.Sample(troubled.folder.path, length=400, start_text="The ", temperature=0.6, seed=0, gpu=-1))
+    inference.sample(
+        options.Sample(troubled.folder.path, length=400, start_text="The ", temperature=0.6, seed=0, gpu=-1)
+    )
     return 0

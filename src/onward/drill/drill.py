@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 from onward.drill import faults
 from onward.drill.comparison import Difference, first_difference
-from onward.drill.ground import Ground, Outcome
+from onward.drill.runner import DrillResult, DrillRunner
 from onward.errors import Explained, UsageError
-from onward.record.drilling import NEVER, Plan
+from onward.rundir.drill_plan import NEVER, DrillPlan
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ class Row:
         return self.exact is False
 
 
-def _last_words(outcome: Outcome) -> str:
+def _last_words(outcome: DrillResult) -> str:
     return "\n".join(outcome.output.strip().splitlines()[-25:])
 
 
-def undisturbed(ground: Ground, plan: Plan) -> Outcome:
-    calm = ground.run("calm", replace(plan, keep=NEVER, save_every=NEVER))
+def undisturbed(runner: DrillRunner, plan: DrillPlan) -> DrillResult:
+    calm = runner.run("calm", replace(plan, keep=NEVER, save_every=NEVER))
     if not any(event["event"] == "started" for event in calm.events()):
         raise UsageError(f"The command never entered an onward.Run, so there is nothing to drill.\n{_last_words(calm)}")
     if not calm.finished:
@@ -44,7 +44,7 @@ def undisturbed(ground: Ground, plan: Plan) -> Outcome:
     return calm
 
 
-def _judged(row: Row, calm: Outcome, other: Outcome, usual: float | None) -> Row:
+def _judged(row: Row, calm: DrillResult, other: DrillResult, usual: float | None) -> Row:
     if not other.finished:
         return replace(row, survived=False, exact=False, remark=f"It did not reach the end:\n{_last_words(other)}")
     difference = first_difference(calm.traces, other.traces, resumed=usual is not None)
@@ -52,22 +52,22 @@ def _judged(row: Row, calm: Outcome, other: Outcome, usual: float | None) -> Row
     return replace(row, survived=True, exact=difference is None, seconds_lost=lost, difference=difference)
 
 
-def rows(ground: Ground, steps: int, seed: int, chosen: Sequence[str]) -> Iterator[Row]:
-    plan = Plan(steps, longest_epoch=max(2, steps // 3))
-    calm = undisturbed(ground, plan)
-    start = ground.first_checkpoint(calm)
-    again = ground.run("again", plan, start=start)
+def rows(runner: DrillRunner, steps: int, seed: int, chosen: Sequence[str]) -> Iterator[Row]:
+    plan = DrillPlan(steps, longest_epoch=max(2, steps // 3))
+    calm = undisturbed(runner, plan)
+    start = runner.first_checkpoint(calm)
+    again = runner.run("again", plan, start=start)
     yield (first := _judged(Row("none"), calm, again, None))
     if first.failed:
         return
     for fault in chosen:
-        if (blow := faults.place(fault, calm.traces[0], seed, len(calm.traces))) is None:
+        if (injected := faults.place(fault, calm.traces[0], seed, len(calm.traces))) is None:
             yield Row(fault, remark=faults.NO_PLACE[fault])
             continue
         patience = faults.hang_timeout(calm.traces[0]) if fault == "hang" else None
-        outcome = ground.run(fault, replace(plan, blows=[blow]), start=start, hang_timeout=patience)
+        outcome = runner.run(fault, replace(plan, faults=[injected]), start=start, hang_timeout=patience)
         if outcome.finished and not all(outcome.struck):
-            yield Row(fault, remark=f"step {blow.step:,} updates nothing; try another --seed")
+            yield Row(fault, remark=f"step {injected.step:,} updates nothing; try another --seed")
         else:
-            yield _judged(Row(fault, blow.step), calm, outcome, again.seconds)
+            yield _judged(Row(fault, injected.step), calm, outcome, again.seconds)
         shutil.rmtree(outcome.folder.path)

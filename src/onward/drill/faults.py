@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import random
 
-from onward.record.drilling import Blow
-from onward.record.lines import Record
+from onward.rundir.drill_plan import InjectedFault
+from onward.rundir.jsonl import Record
 
 FAULTS = {
     "kill": "SIGKILL in mid-step",
@@ -23,7 +23,7 @@ FAULTS = {
 NO_PLACE = {"kill-at-edge": "no epoch ends within these steps", "dead-worker": "the loader has no workers"}
 
 
-def place(fault: str, trace: list[Record], seed: int, ranks: int) -> Blow | None:
+def place(fault: str, trace: list[Record], seed: int, ranks: int) -> InjectedFault | None:
     """Late in the run where it can be, since by then more state has had time to change."""
     draws, steps = random.Random(f"{seed} {fault}"), [record for record in trace if not record.get("end")]
     pairs = list(itertools.pairwise(steps))
@@ -34,7 +34,7 @@ def place(fault: str, trace: list[Record], seed: int, ranks: int) -> Blow | None
     if not pairs:
         return None
     before, after = draws.choice(pairs[len(pairs) // 2 : -2] or pairs)
-    return Blow(fault, after["step"], before["step"], draws.randrange(ranks))
+    return InjectedFault(fault, after["step"], before["step"], draws.randrange(ranks))
 
 
 def hang_timeout(trace: list[Record]) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from onward.record import metrics
+from onward.rundir import metrics
 
 MOST_BUCKETS = 2000
 MOST_METRICS = 200

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from onward.explain.knowledge import Clue, Weight, causes
+from onward.explain.known_causes import Clue, Weight, causes
 from onward.explain.scanning import Hit, Scan
 
 _BUG = Clue("unknown", Weight.SYMPTOM, "")

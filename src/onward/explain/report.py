@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onward import units
 from onward.explain import curves, history
 from onward.explain.status import status
-from onward.record import catalog, lines
-from onward.record.layout import Folder
+from onward.rundir import checkpoint_index, jsonl
+from onward.rundir.layout import Folder
+from onward.utils import units
 
 _ASSETS = Path(__file__).parent / "page"
 _MARKED = {"resumed": "restart", "rolled_back": "rollback", "quarantined": "quarantine"}
@@ -60,7 +60,7 @@ class _Run:
     folder: Folder
 
     def __post_init__(self) -> None:
-        events = list(lines.read(self.folder.journal))
+        events = list(jsonl.read(self.folder.journal))
         self.facts = status(self.folder)
         self.story = history.incidents(events)
         self.spent = history.time_spent(events, self.facts["updated"] or 0)
@@ -119,7 +119,7 @@ def _configuration(runs: list[_Run]) -> _Markup:
 
 
 def _details(run: _Run, *, unfolded: bool) -> _Markup:
-    readable = catalog.readable(run.folder)
+    readable = checkpoint_index.readable(run.folder)
     best = [checkpoint for checkpoint, manifest in readable if manifest.best][-1:]
     checkpoints = (
         [

@@ -14,7 +14,7 @@ from typing import IO
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
-from onward.explain.knowledge import Clue, causes
+from onward.explain.known_causes import Clue, causes
 
 _BLOCK = 1 << 18
 _BEFORE, _AFTER, _CONTEXT = 240, 500, 1500

@@ -7,11 +7,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from onward import units
-from onward.record import catalog, lines, metrics
-from onward.record.layout import Folder
-from onward.record.ledger import Entry, standing_entries
-from onward.record.quarantine import describe
+from onward.rundir import checkpoint_index, jsonl, metrics
+from onward.rundir.decision_log import QuarantineEntry, standing_entries
+from onward.rundir.layout import Folder
+from onward.rundir.quarantine import describe
+from onward.utils import units
 
 _ENDINGS = ("finished", "stopped", "halted", "crashed")
 
@@ -25,7 +25,7 @@ def status(folder: Folder) -> dict[str, Any]:
     inexact: dict[str, Any] = {}
     untracked: dict[str, None] = {}
     verified = 0
-    for event in lines.read(folder.journal):
+    for event in jsonl.read(folder.journal):
         kind, updated = event.get("event"), event.get("time", updated)
         if kind in ("started", "resumed"):
             # Running a finished script again, to load its result, is no restart.
@@ -42,7 +42,7 @@ def status(folder: Folder) -> dict[str, Any]:
         elif kind in ("saved", "save_failed"):
             unsaved = str(event.get("message")) if kind == "save_failed" else ""
     latest: dict[str, Any] = {}
-    resumable = [manifest for _, manifest in catalog.readable(folder) if manifest.resumable]
+    resumable = [manifest for _, manifest in checkpoint_index.readable(folder) if manifest.resumable]
     if resumable:
         place, latest = resumable[-1].to_dict(), dict(resumable[-1].metrics)
     recent: dict[str, Any] = {}
@@ -64,10 +64,10 @@ def status(folder: Folder) -> dict[str, Any]:
         "inexact": [{"step": step, "reason": reason} for reason, step in inexact.items()],
         "untracked": list(untracked),
         "verified_steps": verified,
-        "checkpoints": [{"step": one.step, "path": str(one.path.absolute())} for one in catalog.find(folder)],
+        "checkpoints": [{"step": one.step, "path": str(one.path.absolute())} for one in checkpoint_index.find(folder)],
         "quarantined": [
             {"index": entry.index, "name": entry.name, "step": entry.step, "reason": entry.reason}
-            for entry in standing_entries(lines.read(folder.quarantine))
+            for entry in standing_entries(jsonl.read(folder.quarantine))
         ],
         "message": "" if running else ending.get("message") or ending.get("error") or "",
         "warning": unsaved,
@@ -93,7 +93,7 @@ def render(folder: Folder, facts: dict[str, Any]) -> str:
         ("checkpoints", units.some([f"step {one['step']:,}" for one in reversed(facts["checkpoints"])], 8) or "none")
     )
     for number, found in enumerate(facts["quarantined"][:10]):
-        entry = Entry(**found)
+        entry = QuarantineEntry(**found)
         rows.append(("" if number else "quarantined", f"step {entry.step:,}: {describe(entry)} {entry.reason}"))
     if len(facts["quarantined"]) > 10:
         rows.append(("", f"and {len(facts['quarantined']) - 10:,} more; `onward quarantine {folder.path}` lists them"))

@@ -7,7 +7,7 @@ import itertools
 from pathlib import Path
 from typing import IO
 
-from onward.record import metrics
+from onward.rundir import metrics
 
 _OWN_COLUMNS = ("step", "epoch", "time")
 

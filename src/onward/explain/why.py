@@ -12,16 +12,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
-from onward import units
 from onward.errors import UsageError
 from onward.explain import history
 from onward.explain.diagnosis import diagnose
 from onward.explain.history import Incident
-from onward.explain.knowledge import causes
+from onward.explain.known_causes import causes
 from onward.explain.scanning import scan
 from onward.explain.status import status
-from onward.record import lines
-from onward.record.layout import Folder
+from onward.rundir import jsonl
+from onward.rundir.layout import Folder
+from onward.utils import units
 
 _OF_EACH_KIND = 5
 
@@ -66,7 +66,7 @@ def _of_log(file: IO[bytes], name: str) -> dict[str, Any]:
 
 
 def _of_run(folder: Folder) -> dict[str, Any]:
-    events, facts = list(lines.read(folder.journal)), status(folder)
+    events, facts = list(jsonl.read(folder.journal)), status(folder)
     log = folder.path / "output.log"
     if (
         log.is_file()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from onward.errors import one_line
-from onward.guard.bounds import OutOfRange
+from onward.guard.index_checks import OutOfRange
 
 _OUT_OF_MEMORY = ("out of memory", "DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
 _RUINED_DEVICE = (
@@ -26,7 +26,7 @@ _RUINED_DEVICE = (
 )
 
 
-class Kind(enum.Enum):
+class FaultKind(enum.Enum):
     NON_FINITE = enum.auto()
     ERROR = enum.auto()
     MEMORY = enum.auto()
@@ -36,7 +36,7 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Kind
+    kind: FaultKind
     text: str
     """Completes "sample 12 ..."."""
     error: Exception | None = None
@@ -45,9 +45,9 @@ class Fault:
     @classmethod
     def of(cls, error: Exception) -> Fault:
         if is_out_of_memory(error):
-            return cls(Kind.MEMORY, f"runs out of memory ({one_line(error)[:160]})", error)
+            return cls(FaultKind.MEMORY, f"runs out of memory ({one_line(error)[:160]})", error)
         return cls(
-            Kind.ERROR,
+            FaultKind.ERROR,
             error.predicate if isinstance(error, OutOfRange) else f"raises {one_line(error).rstrip('.')}",
             error,
         )

@@ -13,17 +13,18 @@ from typing import Any, NoReturn
 
 import torch
 
-from onward import nested, randomness
-from onward.checkpoint import loading, store, tree
+from onward.checkpoint import loading, store
 from onward.checkpoint.snapshot import Snapshot
+from onward.distributed.comm import Communicator
 from onward.errors import UsageError
-from onward.guard.parts import Part
-from onward.guard.trial import uncompiled
-from onward.ranks import Ranks
-from onward.record import catalog
-from onward.record.journal import say
-from onward.record.layout import Folder
-from onward.record.lines import AppendLog, read
+from onward.guard.forward_backward import uncompiled
+from onward.guard.micro_batch import Chunk
+from onward.rundir import checkpoint_index
+from onward.rundir.journal import say
+from onward.rundir.jsonl import AppendLog, read
+from onward.rundir.layout import Folder
+from onward.state import rng, serialization
+from onward.utils import pytree
 
 _MOST_KEPT = 20
 _LARGEST_BATCH = 1 << 28
@@ -31,22 +32,22 @@ _LARGEST_BATCH = 1 << 28
 
 def leave(folder: Folder, batch: Any, random: Any, position: dict[str, int], decisions: int) -> Path | None:
     """Best effort: a batch that is too large or holds objects is left out, since a replay loads it again."""
-    name = catalog.name_for(position["step"], 0) + (f"-rank-{position['rank']}" if position["rank"] else "")
+    name = checkpoint_index.name_for(position["step"], 0) + (f"-rank-{position['rank']}" if position["rank"] else "")
     if (folder.reproductions / name).exists():
         return folder.reproductions / name
     state = {"random": random, "position": position}
     with suppress(UsageError):
-        measure = tree.Encoder()
+        measure = serialization.Encoder()
         measure.encode(batch, ("batch",))
         if measure.byte_count <= _LARGEST_BATCH:
             state["batch"] = batch
     snapshot = Snapshot.take(
-        {"tracked": state, "decisions": decisions}, catalog.Manifest(position["step"], resumable=False)
+        {"tracked": state, "decisions": decisions}, checkpoint_index.Manifest(position["step"], resumable=False)
     )
     free = store.Disk.under(folder.path).free
     if free is not None and free < 4 * snapshot.byte_count:  # checkpoints need the room more
         return None
-    if store.publish(folder.reproductions, name, snapshot, Ranks(alone=True)):
+    if store.publish(folder.reproductions, name, snapshot, Communicator(alone=True)):
         return None
     # The first ones stay: they tell how it began.
     for old in sorted(folder.reproductions.glob("step-*"))[_MOST_KEPT // 2 : -_MOST_KEPT // 2]:
@@ -70,12 +71,12 @@ class Replay:
         try:
             state = loading.read(path).state
             position = state["tracked"]["position"]
-        except (catalog.Damaged, KeyError) as error:
+        except (checkpoint_index.Damaged, KeyError) as error:
             raise UsageError(
                 f"ONWARD_REPLAY is {path}, which is not one of a run's reproductions/ ({error})."
             ) from None
         run = Folder(path.resolve().parent.parent)
-        usable = [checkpoint for checkpoint, manifest in catalog.readable(run) if manifest.resumable]
+        usable = [checkpoint for checkpoint, manifest in checkpoint_index.readable(run) if manifest.resumable]
         earlier = [checkpoint for checkpoint in usable if checkpoint.step <= position["step"]]
         scratch = tempfile.TemporaryDirectory(prefix="onward-replay-")
         copy = Folder(Path(scratch.name))
@@ -86,7 +87,7 @@ class Replay:
                 os.symlink(file.resolve(), copy.checkpoints / checkpoint.path.name / file.name)
         for target, records in (
             (copy.quarantine, list(read(run.quarantine))),
-            (copy.course, list(read(run.course))[: state["decisions"]]),
+            (copy.rollback_log, list(read(run.rollback_log))[: state["decisions"]]),
         ):
             log = AppendLog(target)
             log.append(*records)
@@ -98,16 +99,16 @@ class Replay:
     def is_due(self, step: int, call: int) -> bool:
         return step >= self.step and call == self.call
 
-    def run(self, loss_fn: Callable[[Any], Any], parts: list[Part]) -> NoReturn:
+    def run(self, loss_fn: Callable[[Any], Any], chunks: list[Chunk]) -> NoReturn:
         """Unguarded, so the error reaches the debugger with the user's frames alive."""
-        batches = [part.batch for part in parts]
+        batches = [chunk.batch for chunk in chunks]
         if not self.exact and "batch" in self.stored:
-            devices = [array.device for _, array in nested.arrays(batches) if isinstance(array, torch.Tensor)]
-            stored = nested.map_leaves(
+            devices = [array.device for _, array in pytree.arrays(batches) if isinstance(array, torch.Tensor)]
+            stored = pytree.map_leaves(
                 lambda leaf: leaf.to(devices[0]) if isinstance(leaf, torch.Tensor) else leaf, self.stored["batch"]
             )
             batches = stored if self.stored["position"]["group"] else [stored]
-            randomness.restore(self.stored["random"])
+            rng.restore(self.stored["random"])
         say(f"Replaying step {self.step:,} without the guard.")
         with uncompiled(), torch.autograd.set_detect_anomaly(True):
             for batch in batches:

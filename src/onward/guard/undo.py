@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from onward import digests, nested
-from onward.checkpoint.attributes import copy_of
-from onward.checkpoint.survey import Kind, Route, Seen, spell
-from onward.checkpoint.tracked import Tracked, flaw_of
+from onward.state.attribute_scan import Attribute, Route, ValueKind, spell
+from onward.state.attributes import copy_of
+from onward.state.tracked import Tracked, flaw_of
+from onward.utils import digests, pytree
 
 _COPIED_IN_AN_AUDIT = 1 << 30
 """Beyond so many bytes, an audit takes a parameter's digest, which shows a change but cannot undo it."""
@@ -32,12 +32,12 @@ class _Copy:
         self.values = [part.detach().to(device or part.device, copy=True) for part in self.parts]
 
     def is_current(self) -> bool:
-        return _held_by((self.table, self.field)) is self.tensor and nested.same(_parts(self.tensor), self.values)
+        return _held_by((self.table, self.field)) is self.tensor and pytree.same(_parts(self.tensor), self.values)
 
     def restore(self) -> None:
         self.table[self.field] = self.tensor
         for part, value in zip(_parts(self.tensor), self.values, strict=False):
-            if not nested.same(part, value):
+            if not pytree.same(part, value):
                 if part.shape == value.shape and part.dtype == value.dtype and not part.is_sparse:
                     part.detach().copy_(value)
                 else:
@@ -85,7 +85,7 @@ class Undo:
         self._attributes: list[Callable[[], None]] = []
         self._lazy_layers: list[Any] = []
         self._lazy: list[_Lazy] = []
-        self._audit: tuple[dict[str, _Copy | str], dict[str, dict[Route, tuple[Seen, Any]]]] | None = None
+        self._audit: tuple[dict[str, _Copy | str], dict[str, dict[Route, tuple[Attribute, Any]]]] | None = None
         self.changed: list[str] = []
         """What the last audit found."""
         self.lost: list[str] = []
@@ -114,10 +114,10 @@ class Undo:
         self._tables = [(layer._modules, layer._parameters, layer._buffers) for layer in ordinary]
         self._lazy_layers = [layer for layer in ordinary if isinstance(layer, LazyModuleMixin)]
         self._buffers, self._parameters = _slots(layers, "_buffers"), _slots(layers, "_parameters")
-        for name, adapter in tracked.adapters.items():
-            if adapter.kind == "tensor":
-                slots = self._parameters if adapter.target.requires_grad else self._buffers
-                slots[name] = {name: adapter.target}, name
+        for name, handler in tracked.handlers.items():
+            if handler.kind == "tensor":
+                slots = self._parameters if handler.target.requires_grad else self._buffers
+                slots[name] = {name: handler.target}, name
         self._in_layout = [one for tables in self._tables for table in tables[:2] for one in table.values()]
         self._layout, self.generation = self._read_layout(), self.generation + 1
 
@@ -195,7 +195,7 @@ class Undo:
                 differs = (
                     was is None
                     or was.digest != seen.digest
-                    or (seen.kind is Kind.OBJECT and was.value is not seen.value)
+                    or (seen.kind is ValueKind.OBJECT and was.value is not seen.value)
                 )
                 if differs and not any(route[:length] in known for length in range(1, len(route) + 1)):
                     known.add(route)
@@ -233,7 +233,7 @@ def _held_by(slot: Slot) -> Any:
 def _parts(tensor: Any) -> list[torch.Tensor]:
     if type(tensor) is torch.Tensor:
         return [] if tensor.is_inference() or tensor.is_meta else [tensor]
-    return [] if tensor is None or is_lazy(tensor) else nested.plain_tensors(tensor)
+    return [] if tensor is None or is_lazy(tensor) else pytree.plain_tensors(tensor)
 
 
 def _can_take(copy: _Copy, tensor: Any) -> bool:

@@ -11,13 +11,13 @@ import torch
 import xxhash
 from torch.nn.parameter import is_lazy
 
-from onward import digests, nested
-from onward.checkpoint.tracked import Tracked
-from onward.record import lines
-from onward.record.fingerprints import Fingerprint, Fingerprints
-from onward.record.journal import Journal
-from onward.record.layout import Folder
-from onward.record.ledger import Ledger
+from onward.rundir import jsonl
+from onward.rundir.decision_log import DecisionLog
+from onward.rundir.fingerprints import Fingerprint, Fingerprints
+from onward.rundir.journal import Journal
+from onward.rundir.layout import Folder
+from onward.state.tracked import Tracked
+from onward.utils import digests, pytree
 
 _PROBED = 256
 _DEVICE_PROBE_EVERY = 16
@@ -33,7 +33,7 @@ def _probe(tensor: torch.Tensor | None) -> float:
     """A number that follows a few hundred of the tensor's elements."""
     if tensor is None or is_lazy(tensor) or tensor.is_sparse or tensor.is_complex():
         return math.nan
-    values = nested.plain_tensors(tensor)[0].detach()
+    values = pytree.plain_tensors(tensor)[0].detach()
     values = values.view(-1)[:_PROBED] if values.is_contiguous() else values
     return float(torch.linalg.vector_norm(values.cpu(), dtype=torch.float64)) if values.element_size() > 1 else math.nan
 
@@ -42,11 +42,11 @@ class Verification:
     """Writes each step's fingerprint, and after a resume compares it with the one that is already there."""
 
     def __init__(
-        self, folder: Folder, rank: int, tracked: Tracked, journal: Journal, ledgers: Sequence[Ledger]
+        self, folder: Folder, rank: int, tracked: Tracked, journal: Journal, decision_logs: Sequence[DecisionLog]
     ) -> None:
         self._file = Fingerprints(folder.fingerprints(rank))
         self._folder, self._first_rank, self._tracked, self._journal = folder, rank == 0, tracked, journal
-        self._quarantine, self._course = ledgers
+        self._quarantine, self._rollback_log = decision_logs
         self._now = Fingerprint(0, 0, 0, 0)
         self._before: Fingerprint | None = None
         self._comparing = False
@@ -79,8 +79,8 @@ class Verification:
     def watch_parameters(self) -> None:
         """Chooses the last trained parameter of each optimizer."""
         held = (
-            [one for group in adapter.target.param_groups for one in group["params"]]
-            for adapter in self._tracked.optimizers
+            [one for group in handler.target.param_groups for one in group["params"]]
+            for handler in self._tracked.optimizers
         )
         self._probed = [trained[-1] for own in held if (trained := [one for one in own if one.requires_grad])]
         self._on_device = any(not one.is_cpu for one in self._probed)
@@ -107,7 +107,7 @@ class Verification:
         before = self._before
         for record in [
             *self._quarantine.records[before.quarantine_lines :],
-            *self._course.records[before.course_lines :],
+            *self._rollback_log.records[before.rollback_lines :],
         ]:
             kind = record.get("kind")
             if kind == "rollback" and record.get("first_skipped") is None and data_only:
@@ -125,7 +125,7 @@ class Verification:
     def _write(self) -> None:
         if self._valid_before() is None:  # else the file has all that this would say, and more
             now = self._now
-            now.quarantine_lines, now.course_lines = len(self._quarantine.records), len(self._course.records)
+            now.quarantine_lines, now.rollback_lines = len(self._quarantine.records), len(self._rollback_log.records)
             self._file.write(now)
 
     def note_pass(self, loss: float, norm: float) -> bool:
@@ -170,7 +170,7 @@ class Verification:
             self._journal.record("warning", message, step=self._now.step)
 
     def _rate(self) -> float:
-        rates = (group.get("lr") for adapter in self._tracked.optimizers for group in adapter.target.param_groups)
+        rates = (group.get("lr") for handler in self._tracked.optimizers for group in handler.target.param_groups)
         known = [float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True)]
         return math.fsum(known) if known else math.nan
 
@@ -183,7 +183,7 @@ class Verification:
 
     def _compare_rate(self) -> None:
         if self._difference("rate") and self._before is not None:
-            several = sum(len(adapter.target.param_groups) for adapter in self._tracked.optimizers) > 1
+            several = sum(len(handler.target.param_groups) for handler in self._tracked.optimizers) > 1
             self._report(
                 f"the {'sum of the learning rates' if several else 'learning rate'} is {self._now.rate:.9g}, not "
                 f"{self._before.rate:.9g}",
@@ -214,7 +214,7 @@ class Verification:
         """This is said once in a run's life, since every restart would show it again."""
         told = not self._first_rank
         with suppress(OSError):
-            told = told or any(event.get("cause") == "kernels" for event in lines.read(self._folder.journal))
+            told = told or any(event.get("cause") == "kernels" for event in jsonl.read(self._folder.journal))
         if not told:
             self._journal.inexact(
                 f"step {self._now.step:,} differs from its first run, though only by rounding, as it does when "

@@ -11,15 +11,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from onward import units
-from onward.record.journal import say
+from onward.rundir.journal import say
+from onward.utils import units
 
 _REDRAW = 0.3
 _FIRST_LINE, _LONGEST_SILENCE = 10.0, 600.0
 
 
 @dataclass(frozen=True)
-class Glance:
+class ProgressInfo:
     place: str
     step: int
     done: float | None
@@ -48,7 +48,7 @@ class Progress:
     def due(self, now: float) -> bool:
         return self._enabled and (now >= self._next or not self._samples)
 
-    def show(self, now: float, glance: Glance) -> None:
+    def show(self, now: float, glance: ProgressInfo) -> None:
         if self._samples and glance.step < self._samples[-1][1]:  # a rollback
             self._samples.clear()
         self._samples.append((now, glance.step, glance.done))
@@ -63,7 +63,7 @@ class Progress:
             self._interval = min(_LONGEST_SILENCE, 1.5 * self._interval)
         self._next = now + self._interval
 
-    def _details(self, glance: Glance) -> list[str]:
+    def _details(self, glance: ProgressInfo) -> list[str]:
         numbers = list(glance.numbers.items())[:3]
         details = [f"{name} {value if isinstance(value, str) else format(value, '.4g')}" for name, value in numbers]
         (began, first_step, first_done), (now, step, done) = self._samples[0], self._samples[-1]
@@ -74,7 +74,7 @@ class Progress:
                 details.append(f"{units.duration((1 - done) * (now - began) / (done - first_done))} left")
         return [*details, glance.saved]
 
-    def _draw(self, glance: Glance) -> None:
+    def _draw(self, glance: ProgressInfo) -> None:
         from rich.console import Console, Group
         from rich.live import Live
         from rich.padding import Padding

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import nn
 
 import onward
-from onward import units
+from onward.utils import units
 
 _QUIET_FOR = 15.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
@@ -78,13 +78,13 @@ def pick_device(gpu: int | None) -> torch.device:
     return torch.device("cpu")
 
 
-def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Without waiting for a CUDA device. MPS might read the host's tensor after it has been freed."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 @dataclass(frozen=True)
-class Team:
+class DistEnv:
     rank: int = 0
     size: int = 1
 
@@ -108,13 +108,13 @@ class Team:
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Team]:
+def init_distributed(device: torch.device) -> Iterator[DistEnv]:
     """The ranks that torchrun started, or this process alone."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Team()
+        yield DistEnv()
         return
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield Team(dist.get_rank(), dist.get_world_size())
+    yield DistEnv(dist.get_rank(), dist.get_world_size())
     dist.destroy_process_group()
 
 

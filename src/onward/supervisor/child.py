@@ -14,17 +14,11 @@ from typing import Any
 import psutil
 
 from onward.errors import UsageError
-from onward.record import lines
-from onward.record.pulse import (
-    CHANNEL,
-    DUMP_STACKS,
-    Reading,
-    RestartHints,
-    read_pulses,
-)
-from onward.supervisor import family, output
+from onward.rundir import jsonl
+from onward.rundir.heartbeat import CHANNEL, DUMP_STACKS, HeartbeatReading, RestartHints, read_heartbeats
+from onward.supervisor import output, process_tree
+from onward.supervisor.fork_server import ForkServer, environment_for
 from onward.supervisor.output import Log
-from onward.supervisor.standby import Standby, environment_for
 
 
 class Child:
@@ -35,9 +29,9 @@ class Child:
         hints: RestartHints,
         directory: Path | None,
         log: Log,
-        standby: Standby,
+        fork_server: ForkServer,
     ) -> None:
-        self._channel, self._standby = channel, standby
+        self._channel, self._fork_server = channel, fork_server
         for stale in channel.iterdir():
             with suppress(OSError):
                 stale.unlink()
@@ -52,7 +46,7 @@ class Child:
         out, err = self.relays[0].child_end, self.relays[-1].child_end
         try:
             # In a session of its own it gets each Ctrl-C once, from us, and not also from the terminal.
-            self.process = standby.fork(environment, out, err) or subprocess.Popen(
+            self.process = fork_server.fork(environment, out, err) or subprocess.Popen(
                 command, stdout=out, stderr=err, env=environment, start_new_session=True
             )
         except OSError as error:
@@ -63,10 +57,10 @@ class Child:
             for relay in self.relays:
                 relay.start()
 
-    def pulses(self) -> list[Reading]:
-        pulses = read_pulses(self._channel)
-        self._standby.observe(pulses)
-        return pulses
+    def heartbeats(self) -> list[HeartbeatReading]:
+        heartbeats = read_heartbeats(self._channel)
+        self._fork_server.observe(heartbeats)
+        return heartbeats
 
     def new_events(self) -> list[dict[str, Any]]:
         path = self._channel / "events.jsonl"
@@ -76,7 +70,7 @@ class Child:
                     file.seek(self._events_read)
                     whole = file.read().rpartition(b"\n")[0]
                 self._events_read += len(whole) + bool(whole)
-                return [event for line in whole.splitlines() if (event := lines.parse(line))]
+                return [event for line in whole.splitlines() if (event := jsonl.parse(line))]
         return []
 
     def tree(self) -> list[psutil.Process]:
@@ -88,7 +82,7 @@ class Child:
     def usage(self) -> tuple[float, int]:
         """The tree's processor time and memory. Pages that workers share with the trainer count once, nearly."""
         seconds, memory = 0.0, 0
-        trainers = {pulse.pid for pulse in self.pulses()}
+        trainers = {heartbeat.pid for heartbeat in self.heartbeats()}
         for process in self.tree():
             with suppress(psutil.Error), process.oneshot():
                 seconds += sum(process.cpu_times()[:4])
@@ -99,17 +93,17 @@ class Child:
     def trainers(self) -> list[psutil.Process]:
         """Those inside a `Run`."""
         found = []
-        for pulse in self.pulses():
+        for heartbeat in self.heartbeats():
             with suppress(psutil.Error):
-                process = psutil.Process(pulse.pid)
-                if pulse.info.ending is None and process.environ().get(CHANNEL) == str(self._channel):
+                process = psutil.Process(heartbeat.pid)
+                if heartbeat.info.ending is None and process.environ().get(CHANNEL) == str(self._channel):
                     found.append(process)
         return found
 
     def pass_on(self, number: int) -> bool:
         """Straight to the trainers if there are any: a shell or torchrun in between would cut their save short."""
         if trainers := self.trainers():
-            family.send(trainers, number)
+            process_tree.send(trainers, number)
         else:
             with suppress(OSError):
                 os.killpg(self.process.pid, number)
@@ -117,7 +111,7 @@ class Child:
 
     def dump_stacks(self) -> None:
         if trainers := self.trainers():
-            family.send(trainers, DUMP_STACKS)
+            process_tree.send(trainers, DUMP_STACKS)
         else:  # PYTHONFAULTHANDLER prints them as the process dies
             self.pass_on(signal.SIGABRT)
         time.sleep(0.3)
@@ -132,7 +126,7 @@ class Child:
 
     def end(self, grace: float) -> int:
         """Leaves no process behind. Returns the exit status."""
-        family.end_all(str(self._channel), grace, spared=self._standby.pid)
+        process_tree.end_all(str(self._channel), grace, spared=self._fork_server.pid)
         if self.process.poll() is None:  # it cleared its environment
             with suppress(OSError):
                 os.killpg(self.process.pid, signal.SIGKILL)

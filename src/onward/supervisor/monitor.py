@@ -10,14 +10,14 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from onward import units
-from onward.record.memory import Memory
-from onward.record.pulse import Phase, Reading
-from onward.supervisor import family
+from onward.rundir.heartbeat import Activity, HeartbeatReading
+from onward.supervisor import process_tree
 from onward.supervisor.child import Child
-from onward.supervisor.home import Home
 from onward.supervisor.options import Options
-from onward.supervisor.patience import HangWatch, LeakWatch, stopping_margin
+from onward.supervisor.run_dir import RunDir
+from onward.supervisor.timeouts import HangWatch, LeakWatch, stopping_margin
+from onward.utils import units
+from onward.utils.memory import Memory
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGQUIT)
 OTHERS = (signal.SIGUSR2, signal.SIGTSTP, signal.SIGWINCH)
@@ -28,8 +28,8 @@ _AFTER_THE_TRAINER = 20.0
 
 
 class Monitor:
-    def __init__(self, options: Options, home: Home, time_limit: float | None) -> None:
-        self._options, self._home, self._time_limit = options, home, time_limit
+    def __init__(self, options: Options, run_dir: RunDir, time_limit: float | None) -> None:
+        self._options, self._run_dir, self._time_limit = options, run_dir, time_limit
         self._deadline = None if time_limit is None else time.monotonic() + time_limit
         self._hangs = HangWatch(options.hang_timeout)
         self._leaks, self._first_step = LeakWatch(), -1
@@ -47,9 +47,9 @@ class Monitor:
             self.stop = self.stop or (number if number in STOPS else 0)
             if number == signal.SIGTSTP:
                 tree = child.tree() if child else []
-                family.send(tree, signal.SIGSTOP)
+                process_tree.send(tree, signal.SIGSTOP)
                 os.kill(os.getpid(), signal.SIGSTOP)
-                family.send(tree, signal.SIGCONT)
+                process_tree.send(tree, signal.SIGCONT)
             elif child is not None:
                 for relay in child.relays if number == signal.SIGWINCH else ():
                     relay.copy_size()
@@ -61,14 +61,14 @@ class Monitor:
         left = self._deadline - time.monotonic()
         if not self.stop and left < self._time_limit / 2:
             gap = max(self._hangs.longest.values(), default=0.0)
-            if left <= stopping_margin(self._time_limit, gap, self._home.last_save().get("seconds", 0.0)):
-                self._home.record(
+            if left <= stopping_margin(self._time_limit, gap, self._run_dir.last_save().get("seconds", 0.0)):
+                self._run_dir.record(
                     "time_limit", f"The time limit is {units.duration(max(0, left))} away, so the run stops here."
                 )
                 self.out_of_time = True
                 self.signals.append(signal.SIGTERM)
         elif self.out_of_time and left <= 0 and child is not None:
-            family.send(child.tree(), signal.SIGKILL)
+            process_tree.send(child.tree(), signal.SIGKILL)
 
     def watch(self, child: Child) -> None:
         """Returns when the child has exited or hangs."""
@@ -80,7 +80,9 @@ class Monitor:
         while not self.hung_for:
             with suppress(subprocess.TimeoutExpired):
                 child.process.wait(_POLL)
-                if not (self.stop and any(map(family.is_alive, child.trainers()))):  # a shell went before its trainer
+                if not (
+                    self.stop and any(map(process_tree.is_alive, child.trainers()))
+                ):  # a shell went before its trainer
                     return
                 time.sleep(_POLL)
             self.take_signals(child)
@@ -88,49 +90,49 @@ class Monitor:
                 continue
             if now - surveyed > 10 * _SURVEY or any(relay.blocked for relay in child.relays):
                 self._hangs.excuse(now)
-            pulses = self.catch_up(child)
-            if not pulses and now - began > _NAMELESS_FOR:
-                self._home.settle_for_default()
+            heartbeats = self.catch_up(child)
+            if not heartbeats and now - began > _NAMELESS_FOR:
+                self._run_dir.settle_for_default()
             self.check_time(child)
-            self._survey(child, pulses, now)
-            lingering = lingering + interval if self.stop and pulses and not child.trainers() else 0.0
+            self._survey(child, heartbeats, now)
+            lingering = lingering + interval if self.stop and heartbeats and not child.trainers() else 0.0
             if 0 <= lingering - _AFTER_THE_TRAINER < interval:  # a wrapper script has gone on to its next command
                 child.pass_on(self.stop)
             surveyed = time.monotonic()
             # A survey reads every process's entry in /proc, which on a large machine takes time.
             interval = min(5 * _SURVEY, max(_SURVEY, 50 * (surveyed - now)))
 
-    def catch_up(self, child: Child) -> list[Reading]:
-        if pulses := child.pulses():
-            self._home.move_to(Path(pulses[0].info.directory))
+    def catch_up(self, child: Child) -> list[HeartbeatReading]:
+        if heartbeats := child.heartbeats():
+            self._run_dir.move_to(Path(heartbeats[0].info.directory))
         for event in child.new_events():
-            self._home.tell(event)
-        return pulses
+            self._run_dir.tell(event)
+        return heartbeats
 
-    def _survey(self, child: Child, pulses: list[Reading], now: float) -> None:
+    def _survey(self, child: Child, heartbeats: list[HeartbeatReading], now: float) -> None:
         processor, used = child.usage()
-        step = min((pulse.step for pulse in pulses if pulse.phase.has_a_batch), default=-1)
+        step = min((heartbeat.step for heartbeat in heartbeats if heartbeat.phase.has_a_batch), default=-1)
         self._first_step = step if self._first_step < 0 else self._first_step
         steps_done = max(0, step - self._first_step)
         printed = sum(relay.byte_count for relay in child.relays)
         # The rank that is furthest from a step decides, since the others wait for it.
-        slow = [pulse.phase for pulse in pulses if not pulse.phase.has_a_batch]
-        phase = slow[0] if slow else max((pulse.phase for pulse in pulses), default=Phase.OUTSIDE)
-        mark = [(pulse.pid, pulse.beats) for pulse in pulses] or printed
-        if self._home.others_at_work(working=self._hangs.working and bool(pulses)):
+        slow = [heartbeat.phase for heartbeat in heartbeats if not heartbeat.phase.has_a_batch]
+        phase = slow[0] if slow else max((heartbeat.phase for heartbeat in heartbeats), default=Activity.OUTSIDE)
+        mark = [(heartbeat.pid, heartbeat.beats) for heartbeat in heartbeats] or printed
+        if self._run_dir.others_at_work(working=self._hangs.working and bool(heartbeats)):
             self._hangs.note_work_elsewhere(now)
         hung = self._hangs.observe(now, mark, phase, steps_done, processor)
-        watched = any(pulse.phase != Phase.ENDED for pulse in pulses) or self._options.hang_timeout
+        watched = any(heartbeat.phase != Activity.ENDED for heartbeat in heartbeats) or self._options.hang_timeout
         if hung and watched:
             self.hung_for = self._hangs.silence(now)
-        elif pulses and not self.leak and not self.stop:
+        elif heartbeats and not self.leak and not self.stop:
             self._check_memory(child, now, used, steps_done)
 
     def _check_memory(self, child: Child, now: float, used: int, steps_done: int) -> None:
         room, total = self.memory.room()
         if (limit := self._options.memory_limit) is not None and limit - used < room:
             room, total = limit - used, limit
-        save_bytes = int(self._home.last_save().get("bytes", 0)) if room < total / 2 else 0
+        save_bytes = int(self._run_dir.last_save().get("bytes", 0)) if room < total / 2 else 0
         if self._leaks.observe(now, used, room, total, steps_done, save_bytes) and child.trainers():
             left = f"{units.size(max(0, room))} of {units.size(total)}"
             self.leak = f"The trainer has grown to {units.size(used)}, and {left} is left"

@@ -11,7 +11,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from onward.record.journal import say
+from onward.rundir.journal import say
 
 IMPORTANT = frozenset(
     {
@@ -38,11 +38,11 @@ class Notifier:
 
     def _work(self) -> None:
         while (event := self._events.get()) is not None:
-            if (problem := self._deliver(event)) and not self._complained:
+            if (problem := self._loaded_batch(event)) and not self._complained:
                 self._complained = True
                 say(f"The --notify command {problem}. Training goes on, and so do the notices.")
 
-    def _deliver(self, event: dict[str, Any]) -> str:
+    def _loaded_batch(self, event: dict[str, Any]) -> str:
         """The event goes in on stdin only, so nothing in it can become part of the command."""
         assert self._command is not None
         try:

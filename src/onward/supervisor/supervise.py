@@ -12,51 +12,53 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from onward import units
-from onward.record.journal import say, write_stderr
-from onward.record.pulse import Phase, Reading
-from onward.supervisor import family, slurm
+from onward.rundir.heartbeat import Activity, HeartbeatReading
+from onward.rundir.journal import say, write_stderr
+from onward.supervisor import process_tree, slurm
 from onward.supervisor.child import Child
-from onward.supervisor.home import Home
+from onward.supervisor.fork_server import Forked, ForkServer
 from onward.supervisor.monitor import OTHERS, STOPS, Monitor
 from onward.supervisor.notify import Notifier
 from onward.supervisor.options import Options
-from onward.supervisor.standby import Forked, Standby
-from onward.supervisor.verdicts import Ending, History, classify
+from onward.supervisor.restart_policy import Exit, RestartPolicy, classify
+from onward.supervisor.run_dir import RunDir
+from onward.utils import units
 
 _LONG_LIFE = 600.0
 """For a script that saves no checkpoint of ours, lasting this long is what counts as progress."""
 
 
 @contextmanager
-def quarters(command: list[str], options: Options) -> Iterator[Standby]:
+def supervisor_resources(command: list[str], options: Options) -> Iterator[ForkServer]:
     """A channel, its guardian and a standby, which may serve several runs of one command."""
     with ExitStack() as stack:
         channel = _make_channel()
         stack.callback(shutil.rmtree, channel, ignore_errors=True)
-        stack.callback(family.start_guardian(str(channel)).communicate)
-        standby = Standby(options.launch_line(command), channel, enabled=options.standby and not options.distributed)
-        stack.callback(standby.close)
-        yield standby
+        stack.callback(process_tree.start_reaper(str(channel)).communicate)
+        fork_server = ForkServer(
+            options.launch_line(command), channel, enabled=options.standby and not options.distributed
+        )
+        stack.callback(fork_server.close)
+        yield fork_server
 
 
-def supervise(command: list[str], options: Options, standby: Standby | None = None) -> int:
+def supervise(command: list[str], options: Options, fork_server: ForkServer | None = None) -> int:
     """Returns the exit code."""
     with ExitStack() as stack:
         notifier = Notifier(options.notify)
         stack.callback(notifier.close)
-        home = Home(command, options, notifier)
-        stack.callback(home.close)
+        run_dir = RunDir(command, options, notifier)
+        stack.callback(run_dir.close)
         if options.directory is not None:
-            home.move_to(options.directory, exclusive=True)
-        standby = standby or stack.enter_context(quarters(command, options))
+            run_dir.move_to(options.directory, exclusive=True)
+        fork_server = fork_server or stack.enter_context(supervisor_resources(command, options))
         limits = [limit for limit in (options.time_limit, slurm.seconds_left()) if limit]
-        monitor = Monitor(options, home, min(limits, default=None))
+        monitor = Monitor(options, run_dir, min(limits, default=None))
         for number in (*STOPS, *OTHERS):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup is meant
                 previous = signal.signal(number, lambda received, _: monitor.signals.append(received))
                 stack.callback(signal.signal, number, previous)
-        return _Supervisor(options.launch_line(command), options, home, monitor, standby).run()
+        return _Supervisor(options.launch_line(command), options, run_dir, monitor, fork_server).run()
 
 
 def _make_channel() -> Path:
@@ -68,10 +70,12 @@ def _make_channel() -> Path:
 
 
 class _Supervisor:
-    def __init__(self, command: list[str], options: Options, home: Home, monitor: Monitor, standby: Standby) -> None:
-        self._command, self._options, self._home, self._monitor = command, options, home, monitor
-        self._standby = standby
-        self._history = History()
+    def __init__(
+        self, command: list[str], options: Options, run_dir: RunDir, monitor: Monitor, fork_server: ForkServer
+    ) -> None:
+        self._command, self._options, self._run_dir, self._monitor = command, options, run_dir, monitor
+        self._fork_server = fork_server
+        self._history = RestartPolicy()
         self._folders: list[str] = []
         """Those of the script's runs, in order, if the last attempt ended inside one."""
         self._progressed = self._ever_progressed = self._uses_library = False
@@ -85,7 +89,7 @@ class _Supervisor:
                     f"{monitor.leak}: that looks like a leak. It has saved, and is restarted before the kernel kills "
                     "it."
                 )
-                self._home.record("restarting", message, cause="leak", step=ending.step)
+                self._run_dir.record("restarting", message, cause="leak", step=ending.step)
                 continue
             if ending.kind != "crashed" or monitor.stop:
                 return self._conclude(ending)
@@ -104,51 +108,55 @@ class _Supervisor:
             if monitor.stop:
                 return self._conclude(replace(ending, kind="stopped", victim=None))
 
-    def _attempt(self) -> tuple[Ending, str]:
-        home, monitor = self._home, self._monitor
-        began, saved, oom_kills = time.time(), home.newest_checkpoint(), monitor.memory.oom_kills()
+    def _attempt(self) -> tuple[Exit, str]:
+        run_dir, monitor = self._run_dir, self._monitor
+        began, saved, oom_kills = time.time(), run_dir.newest_checkpoint(), monitor.memory.oom_kills()
         hints = replace(self._history.hints(), hang_timeout=self._options.hang_timeout, folders=self._folders)
-        child = Child(self._command, self._standby.channel, hints, self._options.directory, home.log, self._standby)
+        child = Child(
+            self._command, self._fork_server.channel, hints, self._options.directory, run_dir.log, self._fork_server
+        )
         try:
             monitor.watch(child)
             if monitor.hung_for:
                 child.dump_stacks()
         finally:
             status = child.end(grace=0 if monitor.hung_for or child.process.returncode != 0 else 2)
-        pulses = monitor.catch_up(child)
-        if not pulses and status and not monitor.stop and isinstance(child.process, Forked):
+        heartbeats = monitor.catch_up(child)
+        if not heartbeats and status and not monitor.stop and isinstance(child.process, Forked):
             say("The script did not get as far as its run when started from the standby, so it starts afresh.")
-            self._standby.close()
+            self._fork_server.close()
             return self._attempt()
-        self._standby.needed = True
-        if pulses and pulses[0].info.ending != "finished":
-            self._folders = max(self._folders, pulses[0].info.folders, key=len)
-        self._uses_library = self._uses_library or bool(pulses)
-        self._progressed = home.newest_checkpoint() != saved if self._uses_library else time.time() - began > _LONG_LIFE
+        self._fork_server.needed = True
+        if heartbeats and heartbeats[0].info.ending != "finished":
+            self._folders = max(self._folders, heartbeats[0].info.folders, key=len)
+        self._uses_library = self._uses_library or bool(heartbeats)
+        self._progressed = (
+            run_dir.newest_checkpoint() != saved if self._uses_library else time.time() - began > _LONG_LIFE
+        )
         self._ever_progressed = self._ever_progressed or self._progressed
-        output = home.log.tail.decode(errors="replace")
+        output = run_dir.log.tail.decode(errors="replace")
         oom_killed = monitor.memory.oom_kills() > oom_kills
-        ending = classify(status, pulses, output, oom_killed=oom_killed, awaits_peers=self._options.nnodes > 1)
+        ending = classify(status, heartbeats, output, oom_killed=oom_killed, awaits_peers=self._options.nnodes > 1)
         if monitor.hung_for:
-            ending = Ending("crashed", 1, "hang", None, _stuck(pulses), units.duration(monitor.hung_for))
-        if ending.cause == "peer" and (event := home.verdict_elsewhere(began)):
+            ending = Exit("crashed", 1, "hang", None, _stuck(heartbeats), units.duration(monitor.hung_for))
+        if ending.cause == "peer" and (event := run_dir.verdict_elsewhere(began)):
             say(f"The run has ended on another machine: {event.get('message') or event.get('error')}")
-            ending = Ending("halted", 3) if event["event"] == "halted" else Ending("failed", 1)
+            ending = Exit("halted", 3) if event["event"] == "halted" else Exit("failed", 1)
         stacks = child.stacks()
         if stacks and ending.kind == "crashed":
             write_stderr("\n" + units.printable(re.sub(r"\s*Extension modules: .*", "", stacks)) + "\n")
-            home.log.write(stacks.encode() + b"\n")
+            run_dir.log.write(stacks.encode() + b"\n")
         _, fatal, printed = output.rpartition("Fatal Python error")
         return ending, stacks or (fatal + printed)[:30_000] * bool(fatal)
 
-    def _report_crash(self, crash: Ending, stacks: str, delay: float | None) -> None:
+    def _report_crash(self, crash: Exit, stacks: str, delay: float | None) -> None:
         history, victim = self._history, crash.victim
         who = f"Rank {victim.info.rank}" if victim and victim.info.world > 1 else "The trainer"
         place = {"step": victim.step, "epoch": victim.epoch, "batch": victim.batch} if victim else {}
         message = f"{who} {crash.describe()}"
         message += " at step {step:,} (epoch {epoch:,}, batch {batch:,}).".format(**place) if place else "."
         if delay is not None:
-            saved = self._home.newest_checkpoint()
+            saved = self._run_dir.newest_checkpoint()
             message += (
                 " Restarting" + (f" from {saved}" if saved else "") + (f" in {units.duration(delay)}" if delay else "")
             )
@@ -157,9 +165,9 @@ class _Supervisor:
                 message += " It died at this step before, so the next attempt tries the samples one at a time."
         # The trainer has recorded an error that it lived to see.
         event = "restarting" if victim and victim.info.ending not in (None, "finished") else "crashed"
-        self._home.record(event, message, aloud=True, **place, cause=crash.cause, signal=crash.signal, stacks=stacks)
+        self._run_dir.record(event, message, aloud=True, **place, cause=crash.cause, signal=crash.signal, stacks=stacks)
 
-    def _give_up(self, crash: Ending) -> int:
+    def _give_up(self, crash: Exit) -> int:
         history = self._history
         recent = history.crashes[-history.stalls :]
         same = len(recent) > 1 and len({one.step for one in recent}) == 1 and crash.step is not None
@@ -175,11 +183,11 @@ class _Supervisor:
             + f"{history.summary() or advice} The checkpoints are kept, and the same command tries again."
         )
         place = {"step": crash.victim.step, "epoch": crash.victim.epoch} if crash.victim else {}
-        self._home.record("halted", message, aloud=True, **place)
+        self._run_dir.record("halted", message, aloud=True, **place)
         return 3
 
-    def _conclude(self, ending: Ending) -> int:
-        monitor, home = self._monitor, self._home
+    def _conclude(self, ending: Exit) -> int:
+        monitor, run_dir = self._monitor, self._run_dir
         noted = ending.victim.info.ending if ending.victim else None
         code = ending.exit_code
         if (
@@ -189,14 +197,14 @@ class _Supervisor:
         ):
             # A trainer that was cut off in mid-run has not saved, which 128+N would claim.
             code = 1 if ending.victim and noted != "finished" else 128 + monitor.stop
-            home.record("stopped", step=ending.step, signal=signal.Signals(monitor.stop).name, saved=False)
+            run_dir.record("stopped", step=ending.step, signal=signal.Signals(monitor.stop).name, saved=False)
         elif not self._uses_library and code == 2:
-            home.leave_no_trace()
-        elif not self._uses_library and home.newest_checkpoint() is None:
+            run_dir.leave_no_trace()
+        elif not self._uses_library and run_dir.newest_checkpoint() is None:
             event = {"done": "finished", "stopped": "stopped"}.get(ending.kind, "crashed")
-            home.record(event, aloud=False, **({"error": f"The command exited with code {code}."} if code else {}))
+            run_dir.record(event, aloud=False, **({"error": f"The command exited with code {code}."} if code else {}))
         if summary := self._history.summary():
-            home.record("summary", summary)
+            run_dir.record("summary", summary)
         preempted = (
             monitor.stop == signal.SIGUSR1
             or monitor.out_of_time
@@ -210,13 +218,15 @@ class _Supervisor:
         if not (slurm.job() and self._options.requeue and slurm.is_first_task()):
             return
         if self._uses_library and not self._ever_progressed:
-            self._home.record("warning", "The job is not requeued, since it saved nothing new. Give it more time.")
+            self._run_dir.record("warning", "The job is not requeued, since it saved nothing new. Give it more time.")
             return
-        self._home.record("requeued", f"Requeueing Slurm job {slurm.job()}.", job=slurm.job())
+        self._run_dir.record("requeued", f"Requeueing Slurm job {slurm.job()}.", job=slurm.job())
         if problem := slurm.requeue():
-            self._home.record("warning", f"Slurm did not requeue the job: {problem}. Submit it again to resume.")
+            self._run_dir.record("warning", f"Slurm did not requeue the job: {problem}. Submit it again to resume.")
 
 
-def _stuck(pulses: list[Reading]) -> Reading | None:
+def _stuck(heartbeats: list[HeartbeatReading]) -> HeartbeatReading | None:
     """Of ranks that all stand still, the one under suspicion, else the one that is furthest behind."""
-    return min(pulses, key=lambda p: (not p.info.suspect, p.step, p.phase != Phase.LOADING, p.beats), default=None)
+    return min(
+        heartbeats, key=lambda p: (not p.info.suspect, p.step, p.phase != Activity.LOADING, p.beats), default=None
+    )

@@ -17,8 +17,8 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from onward.formats import text
-from onward.formats.speech.utterance import Utterance
+from onward.recipes.formats import text
+from onward.recipes.formats.speech.utterance import Utterance
 
 RATE, BINS, FRAMES_A_SECOND = 16_000, 80, 100
 SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aiff", ".aif", ".sph")

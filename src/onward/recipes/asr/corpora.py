@@ -12,9 +12,9 @@ from pathlib import Path
 import xxhash
 
 import onward
-from onward.formats import text
-from onward.formats.speech import kaldi, manifests
-from onward.formats.speech.utterance import Utterance
+from onward.recipes.formats import text
+from onward.recipes.formats.speech import kaldi, manifests
+from onward.recipes.formats.speech.utterance import Utterance
 
 _ROLES = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -12,9 +12,6 @@ import safetensors.torch
 import torch
 
 import onward
-from onward import units
-from onward.formats.speech.utterance import Utterance
-from onward.formats.writing import replacing
 from onward.recipes.asr import audio, batches, corpora, store
 from onward.recipes.asr.language import Language
 from onward.recipes.asr.model import TdnnLstm
@@ -24,6 +21,9 @@ from onward.recipes.asr.scoring import Score
 from onward.recipes.asr.search import Search
 from onward.recipes.common import Record, load_model_state, note, pick_device, reporting
 from onward.recipes.flags import picked
+from onward.recipes.formats.speech.utterance import Utterance
+from onward.utils import units
+from onward.utils.atomic_write import replacing
 
 RECIPE = "asr"
 LM_WEIGHTS = (0.8, 1.0, 0.6, 1.3, 0.4, 1.6, 0.2, 2.0, 3.0)

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 import onward
-from onward.formats.speech import kaldi
+from onward.recipes.formats.speech import kaldi
 
 BLANK, SPACE, SILENCE, SPOKEN_NOISE = "<eps>", " ", "SIL", "SPN"
 Lexicon = dict[str, list[list[str]]]

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from onward.recipes.asr.language import Graph
-from onward.recipes.common import sent
+from onward.recipes.common import to_device
 
 
 class Targets(NamedTuple):
@@ -64,7 +64,7 @@ def mirrored(values: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
     """Time × utterance × anything, with each utterance backwards and its padding still at the end."""
     times, rows = torch.arange(len(values))[:, None], torch.arange(len(lengths))
     places = torch.where(times < lengths, lengths - 1 - times, times) * len(lengths) + rows
-    return values.flatten(0, 1).index_select(0, sent(places.flatten(), values.device)).view(values.shape)
+    return values.flatten(0, 1).index_select(0, to_device(places.flatten(), values.device)).view(values.shape)
 
 
 class _GraphLoss(torch.autograd.Function):
@@ -72,8 +72,11 @@ class _GraphLoss(torch.autograd.Function):
     def forward(ctx: Any, log_probabilities: torch.Tensor, lengths: torch.Tensor, targets: Targets) -> torch.Tensor:
         device, count = log_probabilities.device, len(lengths)
         precise = torch.float32 if device.type == "mps" else torch.float64
-        labels = sent(targets.labels, device).expand(len(log_probabilities), -1, -1)
-        links, entries = sent(targets.links, device).flatten(0, 1), sent(targets.entries, device).flatten(0, 1)
+        labels = to_device(targets.labels, device).expand(len(log_probabilities), -1, -1)
+        links, entries = (
+            to_device(targets.links, device).flatten(0, 1),
+            to_device(targets.entries, device).flatten(0, 1),
+        )
         emitted = log_probabilities.gather(2, labels).to(precise)
         # Both directions in one sweep, since its cost is in the number of steps.
         scores = torch.cat([emitted, mirrored(emitted, lengths)], 1)
@@ -83,7 +86,7 @@ class _GraphLoss(torch.autograd.Function):
         ahead, behind = scores[:, :count], mirrored(scores[:, count:], lengths)
         totals = behind[0].masked_fill(~entries[:count], -math.inf).logsumexp(1)
         shares = (ahead + behind - emitted - totals[:, None]).exp_()
-        shares.masked_fill_(sent(torch.arange(len(shares))[:, None] >= lengths, device)[..., None], 0)
+        shares.masked_fill_(to_device(torch.arange(len(shares))[:, None] >= lengths, device)[..., None], 0)
         ctx.save_for_backward(torch.zeros_like(log_probabilities).scatter_add_(2, labels, shares.to(log_probabilities)))
         return -totals.to(log_probabilities.dtype)
 

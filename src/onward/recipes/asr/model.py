@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from onward.recipes.arithmetic import dropout
 from onward.recipes.asr.audio import BINS
 from onward.recipes.asr.loss import mirrored
 from onward.recipes.asr.options import Settings
-from onward.recipes.common import sent
+from onward.recipes.common import to_device
+from onward.recipes.cpu_ops import dropout
 from onward.recipes.lstm.layer import recur
 
 SUBSAMPLING = 3
@@ -27,7 +27,7 @@ class _Frames:
         real = torch.arange(int(lengths.max()))[:, None] < lengths
         order = lengths.argsort(descending=True, stable=True) if longest_first else torch.arange(len(lengths))
         places = torch.arange(real.numel()).view(real.shape)[:, order][real[:, order]]
-        self.shape, self._places, self.sizes = real.shape, sent(places, device), real.sum(1).tolist()
+        self.shape, self._places, self.sizes = real.shape, to_device(places, device), real.sum(1).tolist()
 
     def listed(self, values: torch.Tensor) -> torch.Tensor:
         return values.flatten(0, 1).index_select(0, self._places)
@@ -70,7 +70,7 @@ class TdnnLstm(nn.Module):
         """Features are time × utterance × bin, padded with zeros. The lengths stay on the CPU."""
         frames, values = _Frames(lengths, features.device), features
         if self._settings.normalise:
-            loudness = features.sum((0, 2)) / (sent(lengths, features.device) * BINS)
+            loudness = features.sum((0, 2)) / (to_device(lengths, features.device) * BINS)
             values = frames.padded(frames.listed(features - loudness[:, None]) / 4)
         layers, convolved = list(self.tdnn), _convolved_apart if self._compiled else _convolved
         for convolution, norm in zip(layers[::3], layers[2::3], strict=True):

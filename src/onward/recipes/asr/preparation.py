@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import onward
-from onward import units
-from onward.formats.speech import manifests
-from onward.formats.speech.utterance import Utterance
 from onward.recipes.asr import audio, corpora, store
 from onward.recipes.asr.batches import Example
 from onward.recipes.asr.language import Language
 from onward.recipes.asr.model import output_frames
 from onward.recipes.asr.options import Prepare
 from onward.recipes.common import note
+from onward.recipes.formats.speech import manifests
+from onward.recipes.formats.speech.utterance import Utterance
+from onward.utils import units
 
 _SPEEDS = (1.0, 0.9, 1.1)
 _NOISE_SECONDS = 10

@@ -19,10 +19,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import onward
-from onward import units
-from onward.formats.speech import arpa
 from onward.recipes.asr.language import SILENCE, SPACE, Language
 from onward.recipes.common import note
+from onward.recipes.formats.speech import arpa
+from onward.utils import units
 
 _MOST_UNITS_FOR_EXACT_RULES = 500
 Spellings = dict[str, list[list[int]]]

@@ -26,10 +26,10 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest as checksum_of
 
 import onward
-from onward.formats.speech.utterance import Utterance
-from onward.formats.writing import replacing
 from onward.recipes.asr import audio
 from onward.recipes.common import cache_folder, reporting
+from onward.recipes.formats.speech.utterance import Utterance
+from onward.utils.atomic_write import replacing
 
 _VERSION = 1
 _USUAL_SHARD = 256

@@ -12,8 +12,6 @@ import torch
 from torch.utils.data import DataLoader
 
 import onward
-from onward import units
-from onward.formats.writing import replacing
 from onward.recipes.asr import batches, loss
 from onward.recipes.asr.audio import FRAMES_A_SECOND
 from onward.recipes.asr.decoding import RECIPE
@@ -23,18 +21,20 @@ from onward.recipes.asr.options import Train
 from onward.recipes.asr.preparation import Prepared, prepared_from
 from onward.recipes.asr.scoring import Score
 from onward.recipes.common import (
+    DistEnv,
     Record,
-    Team,
     earlier_attempt,
+    init_distributed,
     introduce,
-    joined,
     note,
     pick_device,
     run_directory,
-    sent,
     steps_in,
+    to_device,
 )
 from onward.recipes.lstm import building
+from onward.utils import units
+from onward.utils.atomic_write import replacing
 
 _CLIP = 5.0
 _FEWEST_STEPS, _MOST_EPOCHS = 2000, 100
@@ -52,8 +52,8 @@ def train(options: Train) -> None:
             "Nothing was changed. Put it back, or choose another --dir."
         )
     prepared = prepared_from(options, language)  # before the ranks meet, since it may outlast their patience
-    with joined(device) as team:
-        _train(options, prepared, device, team, building.choose(device, earlier and earlier.config))
+    with init_distributed(device) as dist_env:
+        _train(options, prepared, device, dist_env, building.choose(device, earlier and earlier.config))
 
 
 def _agrees(language: Language, options: Train) -> bool:
@@ -63,13 +63,13 @@ def _agrees(language: Language, options: Train) -> bool:
 
 
 @torch.no_grad()
-def _validate(model: TdnnLstm, prepared: Prepared, seconds: float, team: Team) -> dict[str, float]:
+def _validate(model: TdnnLstm, prepared: Prepared, seconds: float, dist_env: DistEnv) -> dict[str, float]:
     """The loss for each frame, and the greedy error rate: of words, or of phones."""
     dev, language, device = batches.Speech(prepared.dev, prepared.language), prepared.language, model.linear.bias.device
     total, frames, score = 0.0, 0, Score()
-    team.share_buffers(model.eval())
+    dist_env.share_buffers(model.eval())
     groups = list(batches.in_order_of_length([one.stored.frames for one in prepared.dev], seconds))
-    for group in groups[team.rank :: team.size]:
+    for group in groups[dist_env.rank :: dist_env.size]:
         batch = batches.collate([dev[number] for number in group])
         scores, lengths = model(batch.features.to(device), batch.lengths)
         total, frames = total + loss.losses(scores, lengths, batch.targets).sum().item(), frames + int(lengths.sum())
@@ -79,18 +79,18 @@ def _validate(model: TdnnLstm, prepared: Prepared, seconds: float, team: Team) -
                 str(number), language.plainly(said) if language.phones else said, language.collapsed(best[:length])
             )
     model.train()
-    errors, words = (team.total(score.figures()[name], device) for name in ("errors", "words"))
-    mean = team.total(total, device) / team.total(frames, device)
+    errors, words = (dist_env.total(score.figures()[name], device) for name in ("errors", "words"))
+    mean = dist_env.total(total, device) / dist_env.total(frames, device)
     return {"val_loss": mean, "val_per" if language.phones else "val_wer": 100 * errors / words}
 
 
-def _train(options: Train, prepared: Prepared, device: torch.device, team: Team, lstm: str) -> None:
+def _train(options: Train, prepared: Prepared, device: torch.device, dist_env: DistEnv, lstm: str) -> None:
     directory, settings = run_directory(options.directory), options.settings
     spec_augment = (options.spec_aug_time_warp_factor, settings.longest_mask) if options.enable_spec_aug else None
     frames = [one.stored.frames for one in prepared.train]
     sampler = batches.Buckets(
         frames, settings.max_duration, options.num_buckets if options.bucketing_sampler else 1,
-        seed=options.seed if options.shuffle else None, drop_last=options.drop_last, rank=team.rank, ranks=team.size,
+        seed=options.seed if options.shuffle else None, drop_last=options.drop_last, rank=dist_env.rank, ranks=dist_env.size,
     )  # fmt: skip
     if options.preset == "small" and options.num_epochs is None:  # a few minutes of speech need more passes
         epochs = min(_MOST_EPOCHS, max(settings.num_epochs, -(-_FEWEST_STEPS // len(sampler))))
@@ -98,9 +98,9 @@ def _train(options: Train, prepared: Prepared, device: torch.device, team: Team,
     dataset = batches.Speech(prepared.train, prepared.language, prepared.noises, spec_augment)
     loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=batches.collate, num_workers=options.num_workers)
 
-    onward.seed(options.seed + team.rank)  # DDP copies the first rank's weights; dropout should differ
+    onward.seed(options.seed + dist_env.rank)  # DDP copies the first rank's weights; dropout should differ
     model = TdnnLstm(len(prepared.language.units), settings, lstm=lstm).to(device)
-    network = team.wrap(model)
+    network = dist_env.wrap(model)
     optimizer = torch.optim.AdamW(
         model.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=device.type != "mps"
     )
@@ -110,7 +110,7 @@ def _train(options: Train, prepared: Prepared, device: torch.device, team: Team,
         note("The original's settings are made for hundreds of hours of speech. With less, try --preset small.")
 
     def loss_fn(batch: batches.Batch) -> Any:
-        scores, lengths = network(sent(batch.features, device), batch.lengths)
+        scores, lengths = network(to_device(batch.features, device), batch.lengths)
         return loss.losses(scores, lengths, batch.targets).sum(), lengths.sum()
 
     tracked = {"model": model, "optimizer": optimizer, "state": state, "language": Record(asdict(prepared.language))}
@@ -129,7 +129,7 @@ def _train(options: Train, prepared: Prepared, device: torch.device, team: Team,
     }
     best = "min:val_loss" if prepared.dev else None
     with onward.Run(directory, tracked, best=best, config=config, **arguments) as run:
-        if team.rank == 0:
+        if dist_env.rank == 0:
             _list_set_aside(prepared, directory)
         steps = options.steps_of(steps_in(settings.num_epochs, len(loader), run.position))
         for batch in run.steps(loader, steps):
@@ -140,10 +140,10 @@ def _train(options: Train, prepared: Prepared, device: torch.device, team: Team,
                 run.log(loss=step.loss / int(step.aux), lr=rate)
             due = number == len(loader) or number % _VALIDATE_EVERY == 0 or done == steps
             if due and prepared.dev and not run.rolling_back:
-                state.results = _validate(model, prepared, settings.max_duration, team)
+                state.results = _validate(model, prepared, settings.max_duration, dist_env)
                 run.log(**state.results)
                 note(f"Epoch {epoch}, batch {number:,}{_in_words(state.results)}")
-    if team.rank == 0:
+    if dist_env.rank == 0:
         print(f"Trained for {units.count(run.position.step, 'step')}{_in_words(state.results)}")
         note(f"Next: onward asr decode {directory}")
 

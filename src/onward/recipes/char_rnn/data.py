@@ -11,11 +11,11 @@ import numpy as np
 import psutil
 
 import onward
-from onward import units
-from onward.formats import text, torch_rnn
 from onward.recipes.char_rnn.options import Preprocess
 from onward.recipes.common import note
+from onward.recipes.formats import text, torch_rnn
 from onward.recipes.text.tokens import Span, Tokens, Vocabulary, Windows
+from onward.utils import units
 
 _CODE_POINTS = 0x110000
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import onward
-from onward.formats import torch7, torch_rnn
 from onward.recipes.char_rnn.model import CharRNN, Shape
+from onward.recipes.formats import torch7, torch_rnn
 from onward.recipes.text.tokens import Vocabulary
 
 _GATE_ORDER = [0, 1, 3, 2]

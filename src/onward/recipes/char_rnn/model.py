@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from onward import nested
 from onward.recipes.lstm.layer import recur
+from onward.utils import pytree
 
 Hidden = list[Any]
 
@@ -71,7 +71,7 @@ class CharRNN(nn.Module):
         for rnn, norm, state in zip(self.rnns, self.norms, hidden or [None] * len(self.rnns), strict=True):
             values, state = self._recur(rnn, ids, values, state)
             values = self.dropout(norm(values.flatten(0, 1)).view_as(values))
-            after.append(nested.map_leaves(torch.Tensor.detach, state))
+            after.append(pytree.map_leaves(torch.Tensor.detach, state))
         return self.output(values), after
 
     def adopt(self, weights: Mapping[str, torch.Tensor]) -> None:

@@ -11,15 +11,24 @@ import torch
 import torch.nn.functional as F
 
 import onward
-from onward import units
-from onward.recipes.char_rnn import data, trained
+from onward.recipes.char_rnn import data, inference
 from onward.recipes.char_rnn.model import CharRNN, Shape
 from onward.recipes.char_rnn.options import DEFAULT_H5, Train
 from onward.recipes.char_rnn.schedule import Schedule, adam_epsilon
-from onward.recipes.common import Team, earlier_attempt, introduce, joined, note, pick_device, run_directory, sent
+from onward.recipes.common import (
+    DistEnv,
+    earlier_attempt,
+    init_distributed,
+    introduce,
+    note,
+    pick_device,
+    run_directory,
+    to_device,
+)
 from onward.recipes.flags import picked
 from onward.recipes.lstm import building
 from onward.recipes.text.tokens import Vocabulary
+from onward.utils import units
 
 _STORED_FLAGS = (
     *("encoding", "val_frac", "test_frac", "batch_size", "seq_length", "max_epochs", "learning_rate", "grad_clip"),
@@ -29,27 +38,27 @@ _STORED_FLAGS = (
 
 def train(options: Train) -> None:
     device = pick_device(options.gpu)
-    with joined(device) as team:
-        _train(options, device, team)
+    with init_distributed(device) as dist_env:
+        _train(options, device, dist_env)
 
 
-def _train(options: Train, device: torch.device, team: Team) -> None:
+def _train(options: Train, device: torch.device, dist_env: DistEnv) -> None:
     directory = run_directory(options.directory)
-    earlier = earlier_attempt(directory, trained.RECIPE)
-    parent = earlier or (trained.load(options.init_from, None) if options.init_from else None)
+    earlier = earlier_attempt(directory, inference.RECIPE)
+    parent = earlier or (inference.load(options.init_from, None) if options.init_from else None)
     corpus = _corpus(options, parent, resuming=earlier is not None)
-    batches = corpus.windows("train", options.batch_size, options.seq_length, rank=team.rank, ranks=team.size)
+    batches = corpus.windows("train", options.batch_size, options.seq_length, rank=dist_env.rank, ranks=dist_env.size)
     validates = corpus.shares["val"] > 0 if corpus.shares else corpus.splits["val"].length > 0
     validation = corpus.windows("val", options.batch_size, options.seq_length) if validates else None
 
-    onward.seed(options.seed + team.rank)  # DDP copies the first rank's weights; dropout should differ
+    onward.seed(options.seed + dist_env.rank)  # DDP copies the first rank's weights; dropout should differ
     shape = picked(Shape, parent.config if options.init_from and parent else asdict(options))
     lstm = building.choose(device, earlier and earlier.config) if shape.model_type == "lstm" else "torch"
     model = CharRNN(len(corpus.vocabulary), shape, lstm=lstm)
     if parent and not earlier:
         model.adopt(parent["model"])
     model.to(device)
-    network = team.wrap(model)
+    network = dist_env.wrap(model)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam(trainable, options.learning_rate, fused=device.type != "mps")
     first = 0
@@ -65,7 +74,7 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
     )
 
     def loss_fn(batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-        inputs, targets = (sent(ids, device) for ids in batch)
+        inputs, targets = (to_device(ids, device) for ids in batch)
         scores, state.hidden = network(inputs, state.hidden)
         return F.cross_entropy(scores.flatten(0, 1), targets.flatten())
 
@@ -96,10 +105,10 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
             if due and not run.rolling_back:
                 run.save()
                 if validation is not None:
-                    state.val_loss = trained.mean_loss(model, validation, options.val_batches)
+                    state.val_loss = inference.mean_loss(model, validation, options.val_batches)
                     run.log(val_loss=state.val_loss)
                     note(f"{place}, val_loss = {state.val_loss:.6f}")
-    if team.rank == 0:
+    if dist_env.rank == 0:
         result = "" if state.val_loss is None else f", val_loss = {state.val_loss:.6f}"
         print(f"Trained for {units.count(run.position.step, 'iteration')}{result}")
         note(f"Next: onward char-rnn sample {directory}")
@@ -139,7 +148,7 @@ def _config(options: Train, corpus: data.Corpus, shape: Shape, first: int) -> di
         }
     flags = {name: getattr(options, name) for name in _STORED_FLAGS}
     facts = {"as_bytes": corpus.as_bytes, "checksum": corpus.digest(), "first_iteration": first}
-    return {"recipe": trained.RECIPE, **source, **asdict(shape), **flags, **facts}
+    return {"recipe": inference.RECIPE, **source, **asdict(shape), **flags, **facts}
 
 
 def _streams_in(hidden: Any) -> int:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from onward import pages
 from onward.recipes.lstm import building
+from onward.utils import hugepages
 
 State = tuple[torch.Tensor, torch.Tensor]
 
@@ -24,7 +24,7 @@ def _struct(*fields: torch.Tensor | int | None) -> Any:
 def _floats(need: str, layer: Any) -> torch.Tensor:
     count = getattr(building.library(), f"{need}_floats")
     count.restype = ctypes.c_int64
-    return pages.empty(count(layer), torch.float32)
+    return hugepages.empty(count(layer), torch.float32)
 
 
 def _described(starts: Any, *arrays: Any) -> Any:

@@ -15,8 +15,8 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 import onward
-from onward.formats import pickles, text
 from onward.recipes.common import note
+from onward.recipes.formats import pickles, text
 
 _IMAGE = 3 * 32 * 32
 _LARGEST = 1 << 31

@@ -16,10 +16,10 @@ import xxhash
 from torch.utils.data import Dataset
 
 import onward
-from onward import units
 from onward.recipes.common import cache_folder, note
-from onward.recipes.resnet import cifar, index, pictures, transforms
+from onward.recipes.resnet import cifar, image_io, index, transforms
 from onward.recipes.resnet.transforms import INPUTS, Input
+from onward.utils import units
 
 _TRAIN, _HELD_OUT = ("train", "training"), ("val", "valid", "validation", "dev", "test")
 
@@ -65,11 +65,11 @@ class Files(Images):
         return str(self._root / os.fsdecode(self._paths[self._edges[number] : self._edges[number + 1]]))
 
     def __getitem__(self, number: int) -> tuple[torch.Tensor, int]:
-        picture = pictures.read(self.name_of(number), 4 * self.how.size)  # the smallest crop is over a quarter
+        picture = image_io.read(self.name_of(number), 4 * self.how.size)  # the smallest crop is over a quarter
         return transforms.random_crop(picture, self.how.size), int(self.labels[number])
 
     def crops(self, number: int, *, ten: bool) -> torch.Tensor:
-        picture = pictures.read(self.name_of(number), None if self.how.as_torch7 else 4 * self.how.size)
+        picture = image_io.read(self.name_of(number), None if self.how.as_torch7 else 4 * self.how.size)
         return transforms.fixed_crops(picture, self.how, ten=ten)
 
 
@@ -116,7 +116,7 @@ def _folders(root: Path, listing: index.Index, val_frac: float, least: int) -> D
     if len(train) < least:
         raise onward.UsageError(
             f"{root / prefix} has {units.count(len(train), 'folder')} of images, and needs one for each of at least "
-            f"{units.count(least, 'class', 'classes')}. Images end in {', '.join(pictures.SUFFIXES)}."
+            f"{units.count(least, 'class', 'classes')}. Images end in {', '.join(image_io.SUFFIXES)}."
         )
     if unknown := sorted(set(val) - set(train)):
         raise onward.UsageError(
@@ -149,5 +149,5 @@ def listed(paths: Sequence[Path]) -> Files:
     for path in paths:
         files += [str(path / one) for one in index.scan(path).images] if path.is_dir() else [str(path)]
     if not files:
-        raise onward.UsageError(f"{paths[0]} has no images. Their names end in {', '.join(pictures.SUFFIXES)}.")
+        raise onward.UsageError(f"{paths[0]} has no images. Their names end in {', '.join(image_io.SUFFIXES)}.")
     return Files(Path(), files, [0] * len(files))

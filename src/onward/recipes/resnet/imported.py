@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import onward
-from onward.formats import torch7
+from onward.recipes.formats import torch7
 from onward.recipes.resnet.model import GlobalMean
 
 MOST_MODULES, DEEPEST = 100_000, 40

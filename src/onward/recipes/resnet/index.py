@@ -12,9 +12,9 @@ from pathlib import Path
 import xxhash
 
 import onward
-from onward.formats import text
-from onward.formats.writing import replacing
-from onward.recipes.resnet.pictures import SUFFIXES
+from onward.recipes.formats import text
+from onward.recipes.resnet.image_io import SUFFIXES
+from onward.utils.atomic_write import replacing
 
 WORTH_CACHING = 1000
 DEEPEST = 64

@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 import onward
-from onward import units
-from onward.formats import text
 from onward.recipes.common import Record, load_model_state
+from onward.recipes.formats import text
 from onward.recipes.resnet import imported, model
 from onward.recipes.resnet.transforms import INPUTS, Input
+from onward.utils import units
 
 RECIPE = "resnet"
 _LARGEST_CONFIG = 1 << 26

@@ -10,25 +10,25 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, DistributedSampler
 
 import onward
-from onward import units
-from onward.recipes.arithmetic import working_type
 from onward.recipes.common import (
-    Team,
+    DistEnv,
     earlier_attempt,
+    init_distributed,
     introduce,
-    joined,
     keep_freed_memory,
     note,
     pick_device,
     run_directory,
-    sent,
     steps_in,
+    to_device,
 )
+from onward.recipes.cpu_ops import working_type
 from onward.recipes.resnet import compiling, data, imported, sources, transforms
+from onward.recipes.resnet.inference import Viewer, in_words, judge
 from onward.recipes.resnet.options import Train
 from onward.recipes.resnet.schedule import Schedule
 from onward.recipes.resnet.sources import RECIPE, Description, Source
-from onward.recipes.resnet.trained import Viewer, in_words, judge
+from onward.utils import units
 
 
 def train(options: Train) -> None:
@@ -49,8 +49,8 @@ def train(options: Train) -> None:
         name = options.torch7_pointer or (options.directory if options.retrain == "none" else options.retrain)
         print(in_words(judge(sources.load(str(name)), found, viewer, options.gpu)))
         return
-    with joined(device) as team:
-        _train(options, found, viewer, device, team)
+    with init_distributed(device) as dist_env:
+        _train(options, found, viewer, device, dist_env)
 
 
 def _start(options: Train, found: data.Data) -> tuple[Source, int]:
@@ -89,14 +89,14 @@ def _start(options: Train, found: data.Data) -> tuple[Source, int]:
     return replace(source, description=replace(source.description, classes=found.classes, input=how)), before
 
 
-def _train(options: Train, found: data.Data, viewer: Viewer, device: torch.device, team: Team) -> None:
+def _train(options: Train, found: data.Data, viewer: Viewer, device: torch.device, dist_env: DistEnv) -> None:
     directory, schedule = run_directory(options.directory), Schedule.of(options, found.kind)
     source, before = _start(options, found)
     how = found.train.how = found.val.how = source.description.input
-    if options.batch_size % team.size:
-        raise onward.UsageError(f"--batch-size {options.batch_size} cannot be shared equally by {team.size} ranks.")
-    sampler: Any = DistributedSampler(found.train, team.size, team.rank, seed=options.seed)
-    size, on_gpu = options.batch_size // team.size, device.type == "cuda"
+    if options.batch_size % dist_env.size:
+        raise onward.UsageError(f"--batch-size {options.batch_size} cannot be shared equally by {dist_env.size} ranks.")
+    sampler: Any = DistributedSampler(found.train, dist_env.size, dist_env.rank, seed=options.seed)
+    size, on_gpu = options.batch_size // dist_env.size, device.type == "cuda"
     # Batch norm needs more than one value, and a lone small image ends up as one pixel.
     lone = how.size == 32 and found.kind == "imagenet" and len(sampler) % size == 1
     loader = DataLoader(
@@ -105,14 +105,14 @@ def _train(options: Train, found: data.Data, viewer: Viewer, device: torch.devic
     augment = transforms.jittered if found.kind == "imagenet" else transforms.shifted
 
     keep_freed_memory(of_any_size=True)
-    onward.seed(options.seed + team.rank)  # DDP copies the first rank's weights; augmentation should differ
+    onward.seed(options.seed + dist_env.rank)  # DDP copies the first rank's weights; augmentation should differ
     stored_type = torch.float64 if options.precision == "double" else torch.float32
     half = torch.float16 if on_gpu else torch.bfloat16
     working = half if options.precision == "half" else working_type(options.precision, device)
     model: Any = source.description.build(source.weights)
     model.to(device, stored_type, memory_format=torch.channels_last)
     compiled = options.compile and compiling.compile_in_place(model, device)
-    network = team.wrap(model)
+    network = dist_env.wrap(model)
     groups = [{"params": part.parameters()} for part in (model[:-1], model[-1])]
     optimizer = torch.optim.SGD(
         groups, schedule.lr, options.momentum, weight_decay=schedule.weight_decay,
@@ -127,17 +127,17 @@ def _train(options: Train, found: data.Data, viewer: Viewer, device: torch.devic
         note("The original's rate of 0.1 often undoes what a model has learnt. Consider --schedule one-cycle.")
 
     def loss_fn(batch: tuple[torch.Tensor, torch.Tensor]) -> Any:
-        images, labels = (sent(part, device) for part in batch)
+        images, labels = (to_device(part, device) for part in batch)
         images = augment(images, how).to(stored_type)
         with torch.autocast(device.type, working if working != torch.float32 else half, working != torch.float32):
             scores = network(images)
         return F.cross_entropy(scores.to(stored_type), labels), (scores.argmax(1) != labels).sum()
 
     def validate(run: onward.Run, place: str) -> None:
-        team.share_buffers(model)
-        wrong = 100 * team.total(int(state.wrong), device) / max(1, team.total(state.seen, device))
+        dist_env.share_buffers(model)
+        wrong = 100 * dist_env.total(int(state.wrong), device) / max(1, dist_env.total(state.seen, device))
         with compiling.eagerly(compiled):
-            state.errors, state.validated = viewer.errors(model, team), run.position.step
+            state.errors, state.validated = viewer.errors(model, dist_env), run.position.step
         run.log(train_error=wrong, **state.errors)
         note(f"{place}: training error = {wrong:.3f}%" + (f", {in_words(state.errors)}" if state.errors else ""))
         if state.errors and state.errors["top1_error"] < state.best.get("top1_error", 101):
@@ -170,7 +170,7 @@ def _train(options: Train, found: data.Data, viewer: Viewer, device: torch.devic
                 validate(run, f"Epoch {epoch + (number + 1) / len(loader):.4g} of {schedule.epochs}")
         if state.validated + 1 < run.position.step:  # the last batch was passed over
             validate(run, "At the end")
-    if team.rank == 0:
+    if dist_env.rank == 0:
         result_line = f", {in_words(state.errors)}; the best had {in_words(state.best)}" if state.errors else ""
         print(f"Trained for {units.count(run.position.step, 'step')}{result_line}")
         note(f"Next: onward resnet classify {directory} IMAGE")

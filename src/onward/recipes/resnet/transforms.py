@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from onward.recipes.common import sent
+from onward.recipes.common import to_device
 
 _GREY = (0.299, 0.587, 0.114)
 _EIGENVALUES = (0.2175, 0.0188, 0.0045)
@@ -89,7 +89,7 @@ def fixed_crops(picture: Image.Image, how: Input, *, ten: bool) -> torch.Tensor:
 
 
 def _normalised(images: torch.Tensor, how: Input) -> torch.Tensor:
-    mean, std = sent(torch.tensor([how.mean, how.std]), images.device)
+    mean, std = to_device(torch.tensor([how.mean, how.std]), images.device)
     return torch.sub(images, mean).div_(std)
 
 
@@ -111,7 +111,7 @@ def shifted(images: torch.Tensor, how: Input) -> torch.Tensor:
     places = (torch.arange(count)[:, None, None] * padded.shape[1] + rows[:, :, None]) * padded.shape[2] + columns[
         :, None
     ]
-    chosen = padded.reshape(-1, 3).index_select(0, sent(places.flatten(), images.device))
+    chosen = padded.reshape(-1, 3).index_select(0, to_device(places.flatten(), images.device))
     return _as_input(chosen.view(images.shape), how)
 
 
@@ -126,7 +126,7 @@ def jittered(images: torch.Tensor, how: Input) -> torch.Tensor:
     mixing = brightness * contrast * (saturation * torch.eye(3) + (1 - saturation) * grey)
     lighting = 255 * (0.1 * torch.randn(count, 1, 3) * torch.tensor(_EIGENVALUES)) @ torch.tensor(_EIGENVECTORS).t()
     drawn = mixing, brightness * (1 - contrast) * grey, lighting, torch.rand(count, 1, 1, 1) < 0.5
-    mixing, toward_mean, lighting, flipped = (sent(one, images.device) for one in drawn)
+    mixing, toward_mean, lighting, flipped = (to_device(one, images.device) for one in drawn)
     pixels = torch.where(flipped, images.flip(2), images).float().flatten(1, 2)
     offsets = pixels.mean(1, keepdim=True) @ toward_mean + lighting
     return plain(torch.baddbmm(offsets, pixels, mixing).view(images.shape), how)

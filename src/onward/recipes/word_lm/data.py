@@ -14,10 +14,10 @@ import psutil
 import xxhash
 
 import onward
-from onward import units
-from onward.formats import text
 from onward.recipes.common import note
+from onward.recipes.formats import text
 from onward.recipes.text.tokens import Span, Tokens, Vocabulary, Windows
+from onward.utils import units
 
 END, UNKNOWN = "<eos>", "<unk>"
 LONGEST_WORD = 100_000

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from onward.recipes.arithmetic import linear
+from onward.recipes.cpu_ops import linear
 
 SCORES_AT_ONCE = 1 << 25
 

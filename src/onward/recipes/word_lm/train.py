@@ -11,24 +11,24 @@ from typing import Any
 import torch
 
 import onward
-from onward import units
-from onward.recipes.arithmetic import working_type
 from onward.recipes.common import (
-    Team,
+    DistEnv,
     earlier_attempt,
+    init_distributed,
     introduce,
-    joined,
     note,
     pick_device,
     run_directory,
-    sent,
     steps_in,
+    to_device,
 )
+from onward.recipes.cpu_ops import working_type
 from onward.recipes.text.tokens import Vocabulary
 from onward.recipes.word_lm import data
+from onward.recipes.word_lm.inference import RECIPE, perplexity, perplexity_of
 from onward.recipes.word_lm.model import WordLM
 from onward.recipes.word_lm.options import Settings, Train
-from onward.recipes.word_lm.trained import RECIPE, perplexity, perplexity_of
+from onward.utils import units
 
 _CORPUS_FLAGS = ("val_frac", "test_frac", "vocab_size", "min_count")
 _MOST_STEPS_BETWEEN_LINES = 500
@@ -36,8 +36,8 @@ _MOST_STEPS_BETWEEN_LINES = 500
 
 def train(options: Train) -> None:
     device = pick_device(options.gpu)
-    with joined(device) as team:
-        _train(options, device, team)
+    with init_distributed(device) as dist_env:
+        _train(options, device, dist_env)
 
 
 def build(
@@ -52,25 +52,27 @@ def build(
     return model, torch.optim.AdamW(model.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=fused)
 
 
-def _train(options: Train, device: torch.device, team: Team) -> None:
+def _train(options: Train, device: torch.device, dist_env: DistEnv) -> None:
     directory, settings = run_directory(options.directory), options.settings
     corpus = _corpus(options)
-    batches = corpus.splits["train"].windows(settings.batch_size, settings.seq_length, rank=team.rank, ranks=team.size)
+    batches = corpus.splits["train"].windows(
+        settings.batch_size, settings.seq_length, rank=dist_env.rank, ranks=dist_env.size
+    )
     held_out = {name: split.span for name, split in corpus.splits.items() if name != "train" and split.span.length > 1}
-    streams = round(team.total(len(batches.starts), device))
+    streams = round(dist_env.total(len(batches.starts), device))
     line_every = min(-(-len(batches) // 10), _MOST_STEPS_BETWEEN_LINES)
 
-    onward.seed(options.seed + team.rank)  # DDP copies the first rank's weights; dropout should differ
-    model, optimizer = build(len(corpus.vocabulary), settings, device, options.precision, team.size)
-    network = team.wrap(model)
+    onward.seed(options.seed + dist_env.rank)  # DDP copies the first rank's weights; dropout should differ
+    model, optimizer = build(len(corpus.vocabulary), settings, device, options.precision, dist_env.size)
+    network = dist_env.wrap(model)
     average = copy.deepcopy(model).requires_grad_(False) if settings.average_from else None
     state = onward.State(hidden=None, epoch=0, loss=0.0, windows=0, averaged=0, val_perplexity=None)
     _introduce(corpus, model, len(batches))
 
     def loss_fn(batch: tuple[torch.Tensor, torch.Tensor]) -> Any:
-        inputs, targets = (sent(ids, device) for ids in batch)
+        inputs, targets = (to_device(ids, device) for ids in batch)
         # The sum over time of the mean over streams. DDP divides by the number of ranks.
-        loss, state.hidden = network(inputs, state.hidden, targets, team.size / streams)
+        loss, state.hidden = network(inputs, state.hidden, targets, dist_env.size / streams)
         return loss
 
     def in_use() -> WordLM:
@@ -106,7 +108,7 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
                 run.log(loss=step.loss / settings.seq_length, grad_norm=step.grad_norm, lr=rate)
             ending = progress == epoch or done == steps
             if (ending or (run.position.batch + 1) % line_every == 0) and not run.rolling_back:
-                running = perplexity_of(team.mean(state.loss / max(1, state.windows), device))
+                running = perplexity_of(dist_env.mean(state.loss / max(1, state.windows), device))
                 pace = timed / (time.perf_counter() - since)
                 run.log(epoch=progress, train_perplexity=running, words_per_second=pace)
                 note(
@@ -122,7 +124,7 @@ def _train(options: Train, device: torch.device, team: Team) -> None:
         if run.position.step >= whole and "test" in held_out:
             results["test"] = perplexity(in_use(), held_out["test"])
             run.log(test_perplexity=results["test"])
-    if team.rank == 0:
+    if dist_env.rank == 0:
         figures = "".join(f", {name} perplexity = {value:.3f}" for name, value in results.items() if value is not None)
         print(f"Trained for {units.count(run.position.step, 'step')}{figures}")
         note(f"Next: onward word-lm sample {directory}")

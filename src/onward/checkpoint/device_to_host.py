@@ -1,0 +1,73 @@
+"""Copying a snapshot off CUDA devices on a side stream, so that the host does not wait for it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+_PORTABLE = 1
+_pinned_by: dict[tuple[int, int], int] = {}
+"""The device, by process and address: CUDA does not survive a fork."""
+
+
+def pin(address: int, size: int) -> bool:
+    """torch's own pinned memory comes in powers of two, so it may take twice the snapshot's size."""
+    if int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)) == 0:
+        _pinned_by[os.getpid(), address] = torch.cuda.current_device()
+        return True
+    with suppress(RuntimeError):  # the next kernel launch reports the error, and so clears it
+        torch.ones(1, device="cuda")
+    return False
+
+
+def unpin(address: int) -> None:
+    if (device := _pinned_by.pop((os.getpid(), address), None)) is not None:
+        with suppress(RuntimeError), torch.cuda.device(device):
+            torch.cuda.synchronize()
+            torch.cuda.cudart().cudaHostUnregister(address)
+
+
+class DeviceToHost:
+    def __init__(self) -> None:
+        self._streams: dict[torch.device, Any] = {}
+
+    def start(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Callable[[], None]:
+        """Copies each pair's second tensor to its first. Returns a function that waits until they have arrived."""
+        events = {
+            device: self._start_on(device, [pair for pair in pairs if pair[1].device == device])
+            for device in dict.fromkeys(source.device for _, source in pairs)
+        }
+
+        def wait() -> None:
+            for device, event in events.items():
+                with torch.cuda.device(device):  # or the writer's thread would start the first GPU
+                    event.synchronize()
+
+        return wait
+
+    def _start_on(self, device: torch.device, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+        side, main = self._streams[device], torch.cuda.current_stream(device)
+        sources, cloned = [source for _, source in pairs], False
+        # Training may write to any tensor at any time. Only a copy on the device lets it go on during the transfer.
+        if torch.cuda.mem_get_info(device)[0] > 2 * sum(source.nbytes for source in sources):
+            with suppress(torch.OutOfMemoryError):
+                sources, cloned = [source.clone(memory_format=torch.contiguous_format) for source in sources], True
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            for (place, _), source in zip(pairs, sources, strict=True):
+                place.copy_(source, non_blocking=True)
+                if cloned:
+                    source.record_stream(side)
+        if not cloned:
+            main.wait_stream(side)
+        return side.record_event(torch.cuda.Event(blocking=True))
+
+    def finish(self) -> None:
+        for stream in self._streams.values():
+            stream.synchronize()

@@ -1,0 +1,99 @@
+"""Choosing the checkpoint to go back to: the newest whole one, and never nothing in silence."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from onward.checkpoint import loading
+from onward.checkpoint.loading import LoadedCheckpoint
+from onward.distributed.comm import Communicator
+from onward.errors import Halt
+from onward.rundir import checkpoint_index, jsonl
+from onward.rundir.checkpoint_index import Checkpoint, Damaged
+from onward.rundir.journal import Journal
+from onward.rundir.layout import Folder
+from onward.utils import units
+
+Damage = list[tuple[Checkpoint, str]]
+
+
+def first_whole(candidates: Sequence[Checkpoint], comm: Communicator) -> tuple[LoadedCheckpoint | None, Damage]:
+    """A checkpoint counts only if every rank's part of it is whole."""
+    damage: Damage = []
+    for checkpoint in candidates:
+        stored, problem, refusal = None, "", ""
+        try:
+            stored = loading.read(checkpoint.path, rank=comm.rank, world=comm.world)
+        except Damaged as error:
+            problem = str(error)
+        except Halt as error:
+            refusal = str(error)
+        problem, refusal = map(max, zip(*comm.all_gather((problem, refusal)), strict=True))
+        if refusal:
+            raise Halt(refusal)
+        if problem:
+            damage.append((checkpoint, problem))
+        elif stored is not None and stored.manifest.resumable:
+            return LoadedCheckpoint(checkpoint, stored.manifest, stored.state), damage
+    return None, damage
+
+
+def to_resume(folder: Folder, comm: Communicator) -> tuple[LoadedCheckpoint | None, Damage]:
+    try:
+        candidates = comm.broadcast(checkpoint_index.find(folder)[::-1])
+    except OSError as error:
+        raise Halt(f"The checkpoints of {folder.path} cannot be listed: {error}. Mend that, then run again.") from None
+    stored, damage = first_whole(candidates, comm)
+    afresh = f"To start from zero on purpose, remove {folder.path} or choose another folder."
+    if stored is None and damage:
+        problems = units.some([f"{checkpoint.path.name}: {problem}" for checkpoint, problem in damage])
+        raise Halt(f"No checkpoint of {folder.path} is whole ({problems}). Restore one from a backup. {afresh}")
+    if stored is None:
+        events = jsonl.read(folder.journal) if comm.is_main else ()
+        saved = [event for event in events if event.get("event") == "saved" and event.get("reason") != "best"]
+        if last := comm.broadcast(saved[-1:]):
+            raise Halt(
+                f"{folder.path} has no checkpoint, though it saved step {last[0].get('step')} as "
+                f"{last[0].get('path')}. Put it back, or mount its disk. {afresh}"
+            )
+    return stored, damage
+
+
+def step_of_last_crash(folder: Folder) -> int | None:
+    with suppress(OSError):
+        for _, event in jsonl.read_backward(folder.journal):
+            if event.get("event") in ("started", "resumed"):
+                break
+            if event.get("event") == "crashed" and event.get("kind") != "peer":
+                return event.get("step")
+    return None
+
+
+def pass_over(damage: Damage, instead: Checkpoint, journal: Journal, comm: Communicator) -> None:
+    for checkpoint, problem in damage:
+        message = f"The checkpoint of {checkpoint} is damaged: {problem}. It is passed over, and {instead} is used."
+        journal.record("damaged", message, step=checkpoint.step, path=str(checkpoint.path), problem=problem)
+        if comm.is_main:
+            checkpoint_index.set_aside(checkpoint.path)
+
+
+def machine(devices: Sequence[torch.device], world: int, *, compiled: bool) -> dict[str, Any]:
+    """What the last bits of a result depend on."""
+    kinds = {torch.cuda.get_device_name(device) if device.type == "cuda" else device.type for device in set(devices)}
+    facts = {
+        "the torch version": str(torch.__version__),
+        "the device": ", ".join(sorted(kinds)),
+        "the number of ranks": world,
+        "torch.compile": "on" if compiled else "off",
+        "the precision of float32 products": torch.backends.cuda.matmul.fp32_precision if "cpu" not in kinds else None,
+        "use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+    }
+    if kinds <= {"cpu"}:
+        facts["the thread count"] = torch.get_num_threads()
+        facts["the processor"] = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return facts

@@ -1,0 +1,1 @@
+"""The session that every driver calls."""

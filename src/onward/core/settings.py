@@ -1,0 +1,79 @@
+"""`Run`'s arguments, checked."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onward.checkpoint.save_policy import SavePolicy
+from onward.errors import UsageError
+from onward.policy import Policy
+from onward.rundir.trackers import Callback
+
+
+@dataclass(frozen=True)
+class Best:
+    metric: str
+    mode: str
+
+    @classmethod
+    def parse(cls, text: object) -> Best:
+        mode, _, metric = str(text).partition(":")
+        if mode not in ("min", "max") or not metric:
+            raise UsageError(
+                f"best={text!r}: name a logged metric and a direction, as in 'min:val_error' or 'max:accuracy'."
+            )
+        return cls(metric, mode)
+
+    def improves(self, value: float, record: float | None) -> bool:
+        return math.isfinite(value) and (record is None or (value < record if self.mode == "min" else value > record))
+
+    def __str__(self) -> str:
+        return f"{self.mode}:{self.metric}"
+
+
+@dataclass(frozen=True)
+class Settings:
+    asked: Path
+    """The folder that the script named, which may not be the one in use."""
+    save_policy: SavePolicy
+    keep: int
+    keep_every: int | None
+    best: Best | None
+    spare: Path | None
+    config: dict[str, Any] | None
+    seed: int | None
+    policy: Policy
+    accept: frozenset[str]
+    progress: bool
+    tensorboard: bool
+    callbacks: tuple[Callback, ...]
+
+
+def whole_number(value: Any, name: str, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{name} is {value!r}. Give a whole number that is {least} or more.")
+    return int(value)
+
+
+def config_of(config: Any) -> dict[str, Any] | None:
+    if config is not None and not isinstance(config, Mapping):
+        raise UsageError(f"config is a {type(config).__name__}. Give a mapping, such as vars(args).")
+    return None if config is None else dict(config)
+
+
+def accepted(accept: str | Collection[str]) -> frozenset[str]:
+    words = [
+        *(accept.split(",") if isinstance(accept, str) else accept),
+        *os.environ.get("ONWARD_ACCEPT", "").split(","),
+    ]
+    chosen = frozenset(word.strip().lower() for word in words) - {""}
+    if unknown := chosen - {"data", "model"}:
+        raise UsageError(
+            f"accept (or ONWARD_ACCEPT) has {min(unknown)!r}. The changes to accept are 'data' and 'model'."
+        )
+    return chosen

@@ -1,0 +1,264 @@
+"""What every feed offers to the loop and to the guard."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from onward.data.failure import Failure
+from onward.distributed.comm import Communicator
+from onward.errors import Halt
+from onward.policy import Policy
+from onward.rundir.decision_log import QuarantineEntry
+from onward.rundir.heartbeat import Activity, Heartbeat, RestartHints
+from onward.rundir.journal import Journal
+from onward.rundir.quarantine import Quarantine, describe
+from onward.state import rng
+from onward.utils import units
+
+_RETRIES_ALOUD = 20
+_QUIET_REPLAY, _REPLAY_REMINDER = 3.0, 60.0
+
+
+class Interrupted(Exception):
+    """A signal arrived while the feed was waiting. The batch was not taken."""
+
+
+@dataclass(frozen=True)
+class SampleId:
+    name: str
+    index: int | None = None
+    key: str | None = None
+    """What it is known by in later epochs."""
+
+
+@dataclass
+class LoadedBatch:
+    """A batch, and the means to take it apart."""
+
+    batch: Any
+    cursor: DataCursor
+    label: Callable[[], SampleId]
+    count: int | None = None
+    """How many samples it has, where that is known."""
+    full_count: int | None = None
+    """How many it would have without the quarantine."""
+    samples: Callable[[], list[Any] | None] = lambda: None
+    sample_id: Callable[[int], SampleId] = lambda slot: SampleId(str(slot))
+    collate: Callable[[list[Any]], Any] = lambda samples: samples
+    others: Callable[[], Iterator[LoadedBatch]] = lambda: iter(())
+    """A few other batches of the source, the same ones in every replay."""
+
+
+class SourceState:
+    """What a feed needs to know of the plain attributes of its source. This one knows of none."""
+
+    is_kept = False
+    """Whether the script keeps the source from one pass to the next."""
+
+    def as_opened(self, *, reload: bool = False) -> AbstractContextManager[None]:
+        """Inside the block the source is as the pass found it. With `reload`, so is a tracked sampler's state."""
+        return nullcontext()
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Around a load in this process, to learn which attributes are only caches."""
+        return nullcontext()
+
+
+@dataclass
+class LoaderContext:
+    """What the feeds of one run share."""
+
+    policy: Policy
+    journal: Journal
+    quarantine: Quarantine
+    heartbeat: Heartbeat
+    comm: Communicator
+    stopping: Callable[[], bool]
+    source: SourceState
+    hints: RestartHints
+    seed: int = 0
+    memory: dict[str, Any] = field(default_factory=dict)
+    """What must outlive an epoch. It is stored in checkpoints."""
+    worker_cap: int | None = None
+    slowest_load: float = 0.0
+    retries: int = 0
+    restored_since_load: bool = False
+    retried_step: int | None = None
+    """The step at which the last attempt died."""
+    careful_step: int | None = None
+    """A step at which the process has died twice."""
+    replay: tuple[str, float] | None = None
+    """While a feed finds its place again: what to say, and when to say it next."""
+
+    def begin_replay(self, batches: int, why: str) -> None:
+        count = units.count(batches, "batch", "batches")
+        text = f"Replaying {count} of this epoch, without training, to find the place. {why}"
+        self.replay = text, time.monotonic() + _QUIET_REPLAY
+
+    def beat(self) -> None:
+        """A sign of life while a batch loads, and now and then a word on a replay that takes long."""
+        self.heartbeat.beat()
+        if self.replay is not None and (now := time.monotonic()) > self.replay[1]:
+            self.journal.record("notice", self.replay[0])
+            self.replay = "The replay goes on.", now + _REPLAY_REMINDER
+
+
+class DataCursor:
+    """One pass over one source. Nothing is loaded before the first `take`."""
+
+    def __init__(self, context: LoaderContext, epoch: int, part: int) -> None:
+        self.context = context
+        self.epoch, self.part = epoch, part
+        self.source_id = str(part)
+        self.step = 0
+        self.length: int | None = None
+        """Batches in the pass, if known."""
+        self.in_place = False
+        """Whether the source is an iterator that stands where the last pass left it."""
+        self._seed = rng.derive(context.seed, epoch, part)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What tells this dataset from another."""
+        raise NotImplementedError
+
+    def bookmark(self) -> dict[str, Any]:
+        """The place after the last batch taken. Later batches do not alter it."""
+        raise NotImplementedError
+
+    def seek(self, bookmark: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def set_epoch(self) -> None:
+        """Tells the source its epoch again, since restoring a checkpoint may have undone that."""
+
+    def loading_again(self, entries: Sequence[QuarantineEntry]) -> list[QuarantineEntry]:
+        """Those of the samples that load now."""
+        return []
+
+    def identify(self, loaded: LoadedBatch) -> Any:
+        """What is equal on two ranks if they have the same samples, however augmented. Nothing if that is unknown."""
+        return None
+
+    def dataset_size(self) -> int:
+        """What the quarantine's budget is a share of."""
+        raise NotImplementedError
+
+    def _next(self) -> LoadedBatch | None:
+        """None for a batch that was set aside whole. Raises StopIteration at the end."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def take(self, group: int, step: int) -> list[LoadedBatch] | None:
+        """The batches of one step, or None if the pass is over."""
+        self.step = step
+        taken = []
+        try:
+            for _ in range(group):
+                taken.append(self._next())
+        except StopIteration:
+            if not taken:
+                return None
+        finally:
+            self.context.replay = None
+        return [loaded for loaded in taken if loaded is not None]
+
+    def _draws(self, *position: int) -> int:
+        return rng.derive(self._seed, self.context.comm.rank, *position)
+
+    def _note_inexact(self, reason: str) -> None:
+        self.context.journal.inexact(reason, self.step, own=True)
+
+    def _set_aside(self, found: Sequence[tuple[SampleId, str]], others: int) -> None:
+        context = self.context
+        entries = [
+            QuarantineEntry(
+                label.index, label.name, self.step, reason, "load", self.source_id, label.key, rank=context.comm.rank
+            )
+            for label, reason in found
+            if label.key is not None or not context.quarantine.knows(self.source_id, label.name)
+        ]
+        budget = context.quarantine.add(entries, self.dataset_size()) if entries else ""
+        rest = f"its batch trains with the other {others:,}" if others else "its batch is passed over"
+        for entry in entries:
+            message = f"Step {self.step:,}: {describe(entry)} {entry.reason}. It is set aside and {rest}. {budget}"
+            facts: dict[str, Any] = {
+                "step": self.step,
+                "index": entry.index,
+                "name": entry.name,
+                "reason": entry.reason,
+            }
+            context.journal.record("quarantined", message, own=True, **facts)
+
+    def _note_recovery(self, failure: Failure) -> None:
+        """A load failed and then worked."""
+        context = self.context
+        what = f"A batch {failure.reason}" if failure.raised else f"A loader worker {failure.text}"
+        if context.policy.strict:
+            raise Halt(f"Halted at step {self.step:,}, as the policy is strict. {what}, though a retry worked.")
+        context.retries += 1
+        done = "It loaded on a retry" if failure.raised else "It was replaced, and its batch loaded"
+        more = " Further retries go to the journal only." if context.retries == _RETRIES_ALOUD else ""
+        context.journal.record(
+            "load_retried" if failure.raised else "worker_replaced",
+            f"Step {self.step:,}: {what[0].lower()}{what[1:]}. {done}; no sample is to blame.{more}",
+            own=True,
+            aloud=context.retries <= _RETRIES_ALOUD,
+            step=self.step,
+        )
+
+    def _lower_workers(self, failure: Failure, workers: int) -> None:
+        self.context.worker_cap = workers
+        cause, cure = failure.shortage_advice()
+        how = f"with {units.count(workers, 'worker')}" if workers else "in the main process"
+        message = f"Step {self.step:,}: {cause} ({failure.text}). Loading goes on {how}, with the same batches. {cure}"
+        self.context.journal.record("workers_reduced", message, own=True, step=self.step, cause=failure.shortage)
+
+
+class Outage:
+    """Waiting, with back-off, while nothing loads."""
+
+    def __init__(self, cursor: DataCursor) -> None:
+        self._cursor, self._context = cursor, cursor.context
+        self._since: float | None = None
+        self._delay = 0.25
+
+    def wait(self, failure: Failure) -> None:
+        context, step = self._context, self._cursor.step
+        patience = 0.0 if context.policy.strict else context.policy.outage_wait
+        if self._since is None and patience:
+            context.journal.record(
+                "outage",
+                f"Step {step:,}: nothing loads ({failure.text}). That looks like a storage outage, so no sample is "
+                f"set aside. Waiting for up to {units.duration(patience)}.",
+                own=True,
+                step=step,
+            )
+        self._since = self._since or time.monotonic()
+        left = self._since + patience - time.monotonic()
+        if left <= 0:
+            raise Halt(
+                f"Halted at step {step:,}: nothing has loaded for {units.duration(patience)} ({failure.text}). "
+                "No sample was set aside. Check the storage that holds the data, then run again."
+            )
+        wake = time.monotonic() + min(self._delay, left)
+        self._delay = min(30.0, 2 * self._delay)
+        while (now := time.monotonic()) < wake:
+            context.heartbeat.beat(Activity.WAITING)
+            if context.stopping():
+                raise Interrupted
+            time.sleep(min(0.1, wake - now))
+        context.heartbeat.beat(Activity.LOADING)
+
+    def end(self) -> bool:
+        """Whether there was one."""
+        if self._since is not None:
+            seconds, step = time.monotonic() - self._since, self._cursor.step
+            message = f"Step {step:,}: the data loads again after {units.duration(seconds)}."
+            self._context.journal.record("outage_ended", message, own=True, step=step, seconds=round(seconds, 1))
+        return self._since is not None

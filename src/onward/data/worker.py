@@ -1,0 +1,130 @@
+"""The life of a loader worker."""
+
+from __future__ import annotations
+
+import faulthandler
+import io
+import multiprocessing.util
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Protocol
+
+import torch
+from torch.utils.data._utils import worker as torch_worker
+
+from onward.data.failure import NO_SLOT, Failure
+from onward.state import rng
+from onward.utils.memory import sweep_shared
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+JOB, SLOT, TICKS = range(3)
+"""Places in the array through which a worker shows its progress."""
+
+
+class Work(Protocol):
+    """Loads what a ticket asks for, and calls `note` with each slot that it starts on."""
+
+    def __call__(self, request: Any, note: Callable[[int], None]) -> Any: ...
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """What `torch.utils.data.get_worker_info` tells a dataset."""
+
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+
+
+@contextmanager
+def as_worker(identity: WorkerInfo) -> Iterator[None]:
+    before = torch_worker._worker_info
+    torch_worker._worker_info = torch_worker.WorkerInfo(**vars(identity))
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = before
+
+
+class Unshared(list[Any]):
+    """A result to send by value. Shared memory costs a file descriptor for each tensor."""
+
+
+class _ByValue(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and not value.is_sparse and value.untyped_storage().nbytes() > value.nbytes:
+            return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # a row would bring its whole table
+        return NotImplemented
+
+
+def _packed(result: Any) -> bytes | memoryview:
+    if not isinstance(result, Unshared):
+        return ForkingPickler.dumps(result)
+    buffer = io.BytesIO()
+    _ByValue(buffer, pickle.HIGHEST_PROTOCOL).dump(result)
+    return buffer.getbuffer()
+
+
+def _die_with_trainer() -> None:
+    """Siblings hold copies of every pipe, so no end-of-file tells of its death."""
+    trainer, parent = multiprocessing.parent_process(), os.getppid()
+    with suppress(ProcessLookupError):
+        while trainer is not None and trainer.pid and os.getppid() == parent:
+            os.kill(trainer.pid, 0)
+            time.sleep(0.25)
+    multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # its socket's folder
+    sweep_shared(os.getpid())
+    os._exit(1)
+
+
+def serve(
+    work: Work, identity: WorkerInfo, init: Callable[[int], None] | None, pipe: Connection, progress: Any
+) -> None:
+    # A signal to the whole group is for the trainer, which finishes its step and then closes the pipe.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    faulthandler.disable()  # a worker's crash is not the trainer's
+    sys.stdout, sys.stderr = (getattr(stream, "rich_proxied_file", stream) for stream in (sys.stdout, sys.stderr))
+    threading.Thread(target=_die_with_trainer, daemon=True).start()
+    torch.set_num_threads(1)
+    rng.seed_host(identity.seed)
+
+    def note(slot: int) -> None:
+        progress[SLOT] = slot
+        progress[TICKS] += 1
+
+    with as_worker(identity):
+        started = False
+        while True:
+            try:
+                job, request = pipe.recv()
+            except (EOFError, OSError):
+                return
+            if job is None:
+                return
+            note(NO_SLOT)
+            progress[JOB] = job
+            try:
+                if init is not None and not started:
+                    init(identity.id)
+                started = True
+                result = work(request, note)
+                note(NO_SLOT)
+                packed = _packed(result)
+            except Exception as error:
+                packed = _packed(Failure.of(error, progress[SLOT]).portable())
+            result = None
+            try:
+                pipe.send_bytes(packed)
+            except OSError:
+                return

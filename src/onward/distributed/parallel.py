@@ -1,0 +1,175 @@
+"""Keeping DDP's and FSDP2's collectives matched while one rank fails, probes or resumes."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from onward.distributed.comm import Communicator
+from onward.state.tracked import Tracked
+
+
+class Parallel:
+    """With one rank, all of this does nothing."""
+
+    def __init__(self, tracked: Tracked, comm: Communicator) -> None:
+        self._comm = comm
+        self._replicated: list[Any] = []
+        self._sharded: list[Any] = []
+        self._synced_norms: list[Any] = []
+        self._entered: list[Any] = []
+        self._order: list[Any] = []
+        self._reduced: list[tuple[Any, list[torch.Tensor]]] = []
+        self._rigid = False
+        self._hooks: list[Any] = []
+        self._own_group: Any = None
+        self.inexact = ""
+        if comm.world > 1:
+            self._find(tracked)
+
+    def _find(self, tracked: Tracked) -> None:
+        modules = list({id(m): m for handler in tracked.modules for m in handler.target.modules()}.values())
+        places = {id(module): place for place, module in enumerate(modules)}
+        # Many scripts track the bare model and call the wrapper.
+        wrappers = [
+            o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel) and "reducer" in vars(o)
+        ]
+        inside = {id(w): [places[id(m)] for m in w.modules() if id(m) in places] for w in wrappers}
+        self._replicated = sorted((w for w in wrappers if inside[id(w)]), key=lambda w: inside[id(w)][0])
+        if (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
+            self._sharded = [module for module in modules if isinstance(module, fsdp.FSDPModule)]
+        self._synced_norms = [module for module in modules if isinstance(module, nn.SyncBatchNorm)]
+        if self._synced_norms:
+            self._own_group = dist.new_subgroups(1)[0]
+        for module in self._replicated + self._sharded:
+            self._hooks.append(module.register_forward_pre_hook(lambda module, _: self._entered.append(module)))
+        self._order = self._replicated[:1] + self._sharded
+        for wrapper in self._replicated:
+            self._settle_buckets(wrapper)
+
+    def _settle_buckets(self, wrapper: Any) -> None:
+        """DDP regroups its gradients after a process's first step, which changes the order of their addition.
+
+        A made-up backward pass gets that done before any real step.
+        """
+        parameters, sparse = wrapper._build_params_for_reducer()
+        if wrapper.static_graph or any(sparse) or wrapper._use_python_reducer:
+            self._rigid = True
+            if self._comm.world > 2:
+                self.inexact = (
+                    "DDP adds up sparse or static_graph gradients in another order in a process's first steps"
+                )
+            return
+        self._reduced.append((wrapper, parameters))
+        if not wrapper.find_unused_parameters and not wrapper._has_rebuilt_buckets:
+            _reduce_nothing(wrapper, parameters)
+            wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
+
+    @property
+    def is_used(self) -> bool:
+        """Whether the ranks average their gradients, and so should have different samples."""
+        return bool(self._replicated or self._sharded)
+
+    @property
+    def sharded(self) -> bool:
+        return bool(self._sharded)
+
+    @property
+    def can_probe(self) -> bool:
+        return all(hasattr(module, "reset_iter_state") for module in self._sharded)
+
+    @property
+    def survives_forward_error(self) -> bool:
+        """SyncBatchNorm's collectives need the activations, so a failed rank cannot stand in for them."""
+        return self.can_probe and not self._synced_norms and not self._rigid
+
+    def flags(self) -> list[bool]:
+        """Whether each wrapper's next forward pass begins by broadcasting buffers."""
+        return [wrapper.require_forward_param_sync for wrapper in self._replicated]
+
+    def set_flags(self, flags: list[bool]) -> None:
+        for wrapper, flag in zip(self._replicated, flags, strict=False):
+            wrapper.require_forward_param_sync = flag
+
+    @contextmanager
+    def forward(self, *, last: bool) -> Iterator[None]:
+        """Around one part's forward and backward passes. Only the last part's gradients are reduced."""
+        self._entered = []
+        with ExitStack() as stack:
+            for wrapper in () if last else self._replicated:
+                stack.enter_context(wrapper.no_sync())
+            yield
+
+    def finished_forward(self) -> None:
+        self._order = self._entered
+
+    def stand_in(self) -> None:
+        """Joins the collectives of the rest of a forward pass that this rank is not making."""
+        for module in self._order[len(self._entered) :]:
+            if module in self._sharded:
+                module.unshard()
+                module.reshard()
+            elif module._check_sync_bufs_pre_fwd():
+                module._sync_buffers()
+                module.require_forward_param_sync = module.require_backward_grad_sync
+
+    def abandon_step(self) -> None:
+        """On all ranks together. Where the forward pass went through, DDP would reduce in the next backward pass."""
+        self.abandon_forward()
+        for wrapper, parameters in self._reduced:
+            if all(parameter.requires_grad for parameter in parameters):
+                _reduce_nothing(wrapper, parameters)
+
+    def abandon_forward(self) -> None:
+        roots = [module for module in self._sharded if module._get_fsdp_state()._is_root]
+        for module in roots:
+            module.reset_iter_state()
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """Each rank examines its own batch. Sharded weights still need everyone, so those probes go in rounds."""
+        groups = [norm.process_group for norm in self._synced_norms]
+        for wrapper in self._replicated:
+            vars(wrapper)["forward"] = wrapper.module
+        for norm in self._synced_norms:
+            norm.process_group = self._own_group
+        try:
+            yield
+        finally:
+            for wrapper in self._replicated:
+                del vars(wrapper)["forward"]
+            for norm, group in zip(self._synced_norms, groups, strict=True):
+                norm.process_group = group
+        while self._sharded and self._comm.any(False):
+            self._entered = []
+            self.stand_in()
+
+    def call_round(self) -> None:
+        if self._sharded:
+            self._comm.any(True)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+def _reduce_nothing(wrapper: Any, parameters: list[torch.Tensor]) -> None:
+    """Takes DDP through a whole reduction, from the last layer to the first, and leaves the gradients as they were."""
+    gradients = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    with torch.enable_grad():
+        total = torch.stack([parameter.sum().float().to(parameters[0].device) for parameter in parameters]).sum()
+        wrapper.reducer.prepare_for_forward()
+        wrapper.reducer.prepare_for_backward([total])
+        total.backward()
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient

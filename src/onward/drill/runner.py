@@ -1,0 +1,111 @@
+"""Running the user's command in scratch folders, under the supervisor and a plan."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onward.rundir import checkpoint_index, jsonl
+from onward.rundir.drill_plan import PLAN, DrillPlan, marker_of, trace_of
+from onward.rundir.jsonl import Record
+from onward.rundir.layout import Folder
+from onward.supervisor.fork_server import ForkServer
+from onward.supervisor.options import Options
+from onward.supervisor.supervise import supervise, supervisor_resources
+
+Trace = list[Record]
+
+
+@dataclass(frozen=True)
+class DrillResult:
+    folder: Folder
+    traces: list[Trace]
+    """For each rank: the last record of each step, and then the ending."""
+    struck: list[bool]
+    output: str
+
+    @property
+    def finished(self) -> bool:
+        return all(trace and trace[-1].get("end") for trace in self.traces)
+
+    @property
+    def seconds(self) -> float:
+        return float(self.traces[0][-1]["time"] - self.traces[0][0]["time"])
+
+    def events(self) -> list[Record]:
+        return list(jsonl.read(self.folder.journal))
+
+
+@contextmanager
+def _aside(log: Path, plan: Path) -> Iterator[None]:
+    sys.stdout.flush()
+    kept = [os.dup(1), os.dup(2)]
+    os.environ[PLAN] = str(plan)
+    try:
+        with open(log, "ab") as file:
+            for descriptor in (1, 2):
+                os.dup2(file.fileno(), descriptor)
+        yield
+    finally:
+        del os.environ[PLAN]
+        for descriptor, copy in enumerate(kept, 1):
+            os.dup2(copy, descriptor)
+            os.close(copy)
+
+
+def _trace(path: Path) -> Trace:
+    latest: dict[tuple[bool, int], Record] = {}
+    for record in jsonl.read(path):
+        latest[bool(record.get("end")), record["step"]] = record
+    return [latest[key] for key in sorted(latest)]
+
+
+@dataclass
+class DrillRunner:
+    command: list[str]
+    options: Options
+    scratch: Path
+    fork_server: ForkServer
+
+    def run(
+        self, name: str, plan: DrillPlan, *, start: Path | None = None, hang_timeout: float | None = None
+    ) -> DrillResult:
+        """`start` is a checkpoint to begin from."""
+        folder, log, file = Folder(self.scratch / name), self.scratch / f"{name}.log", self.scratch / f"{name}.json"
+        if start is not None:
+            shutil.copytree(start, folder.checkpoints / start.name)
+        plan.write(file)
+        options = replace(self.options, directory=folder.path, hang_timeout=hang_timeout)
+        handled = 0
+        while True:
+            with _aside(log, file):
+                code = supervise(self.command, options, self.fork_server)
+            struck = [marker_of(folder.path, number).exists() for number in range(len(plan.faults))]
+            asked = sum(hit and injected.fault == "sigterm" for hit, injected in zip(struck, plan.faults, strict=True))
+            if asked == handled:
+                break
+            handled = asked  # it stopped as it should, and is run again as a user would
+        if code in (128 + signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGHUP):
+            raise SystemExit(code)
+        traces = [_trace(trace_of(folder.path, rank)) for rank in range(options.nproc)]
+        return DrillResult(folder, traces, struck, log.read_text(errors="replace"))
+
+    def first_checkpoint(self, outcome: DrillResult) -> Path:
+        return checkpoint_index.find(outcome.folder)[0].path
+
+
+@contextmanager
+def open_runner(command: list[str], nproc: int = 1, scratch: Path | None = None) -> Iterator[DrillRunner]:
+    options = Options(nproc=nproc, requeue=False)
+    with (
+        tempfile.TemporaryDirectory(prefix="onward-drill-", dir=scratch) as folder,
+        supervisor_resources(command, options) as fork_server,
+    ):
+        yield DrillRunner(command, options, Path(folder).absolute(), fork_server)

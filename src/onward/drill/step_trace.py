@@ -1,0 +1,65 @@
+"""Checksums of what each step saw and left, so that a drill can tell where two runs part."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import psutil
+import torch
+
+from onward.loop.untracked import variables
+from onward.state import rng, serialization
+from onward.state.tracked import Tracked, address
+from onward.utils import digests, pytree
+
+
+def _leaves(value: Any, route: serialization.Route = ()) -> Iterator[tuple[serialization.Route, Any]]:
+    if len(route) < serialization.DEEPEST and isinstance(value, Mapping):
+        for key in sorted(value, key=str):
+            yield from _leaves(value[key], (*route, key))
+    else:
+        yield route, value
+
+
+def checksum(value: Any) -> str:
+    return digests.of([leaf for _, leaf in _leaves(value)])[:12]
+
+
+class StepTracer:
+    def __init__(self, tracked: Tracked, variables: variables.Variables) -> None:
+        self._tracked, self._variables = tracked, variables
+        self._others: dict[str, Any] | None = None
+
+    def before(self, batches: list[Any]) -> dict[str, Any]:
+        if self._others is None:
+            self._others = variables.everything(self._tracked)
+        return {
+            "batch": checksum(batches),
+            "variables": self._variables.carried(),
+            "random": {name: checksum(state) for name, state in rng.capture().items()},
+            "rates": [],
+        }
+
+    def after(self) -> dict[str, Any]:
+        states = {name: handler.state() for name, handler in self._tracked.handlers.items()}
+        leaves = [leaf for name, state in states.items() for leaf in _leaves(state, (name,))]
+        return {
+            "tracked": {serialization.spell(route): checksum(leaf) for route, leaf in leaves},
+            "untracked": {name: self._own_state(one) for name, one in (self._others or {}).items()},
+            "time": time.time(),
+            "descriptors": psutil.Process().num_fds(),
+        }
+
+    def _own_state(self, other: Any) -> str:
+        if isinstance(other, rng.GENERATOR_TYPES):
+            return checksum(rng.state_of(other))
+        try:
+            state = other.state_dict()
+        except Exception:  # some have a state only while they run
+            return ""
+        held = [tensor for handler in self._tracked.handlers.values() for _, tensor, _ in handler.weights()]
+        shared = set(map(address, held))
+        leaves = [leaf for _, leaf in pytree.leaves(state)]
+        return checksum([one for one in leaves if not isinstance(one, torch.Tensor) or address(one) not in shared])

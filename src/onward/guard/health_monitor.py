@@ -1,0 +1,138 @@
+"""Watching the model's health from step to step: spikes, skipped steps, spoilt weights."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from onward.distributed.comm import Communicator
+from onward.errors import Halt
+from onward.guard.loss_stats import LossStats
+from onward.guard.rollback_log import Divergence, RollbackLog
+from onward.policy import Policy
+from onward.rundir.journal import Journal
+from onward.state.tracked import Tracked
+from onward.utils import units
+
+_SPIKES_APART = 100
+
+
+class HealthMonitor:
+    """All ranks call it alike. Each has its own losses, so what follows from one is put to a vote first."""
+
+    def __init__(
+        self, tracked: Tracked, rollback_log: RollbackLog, policy: Policy, journal: Journal, comm: Communicator
+    ) -> None:
+        self._tracked, self._policy, self._journal, self._comm = tracked, policy, journal, comm
+        self.rollback_log = rollback_log
+        self.loss_stats: defaultdict[int, LossStats] = defaultdict(LossStats)
+        """One for each `run.step` of the loop's body."""
+        self.divergence: Divergence | None = None
+        self._skipped_in_a_row: dict[int, int] = {}
+        self._sound_at: int | None = None
+        self._reported_nan_at = -_SPIKES_APART
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "trends": {call: stats.to_dict() for call, stats in self.loss_stats.items()},
+            "skipped": self._skipped_in_a_row,
+        }
+
+    def restore(self, state: dict[str, Any], step: int) -> None:
+        self.loss_stats = defaultdict(
+            LossStats, {call: LossStats.from_dict(stats) for call, stats in state["trends"].items()}
+        )
+        self._skipped_in_a_row = dict(state["skipped"])
+        self._sound_at, self.divergence = step, None
+
+    def is_spike(self, call: int, loss: float) -> bool:
+        return self._policy.spikes != "ignore" and self.loss_stats[call].is_spike(loss, self._policy.spike_deviations)
+
+    def accepts(self, step: int, call: int, loss: float, norm: float, *, spike: bool, by_hand: bool = False) -> bool:
+        """Takes note of a finite loss, and says whether its update may be applied."""
+        stats, action = self.loss_stats[call], self._policy.spikes
+        if spike and action != "report":
+            what = f"the loss jumped to {loss:.4g} from about {stats.mean:.4g}"
+            if action == "rollback" or by_hand:  # a step by hand has been applied already
+                self.diverged(step, call, what)
+            else:
+                self.skip(step, call, what)
+            return False
+        if (
+            spike
+            and self.is_spike(call, loss)
+            and (stats.reported_at is None or step - stats.reported_at >= _SPIKES_APART)
+        ):
+            stats.reported_at = step
+            self._journal.record(
+                "spike",
+                f"Step {step:,}: the loss jumped to {loss:.4g} from about {stats.mean:.4g}. The step was applied; "
+                "Policy(spikes='skip') or 'rollback' would undo such steps.",
+                own=True,
+                step=step,
+                loss=loss,
+            )
+        stats.add(step, loss, norm, spike)
+        self._skipped_in_a_row.pop(call, None)
+        if (flat := stats.flat_start()) is not None:
+            message = (
+                f"The loss has been exactly {'zero' if flat == 0 else format(flat, '.6g')} for the first {stats.seen} "
+                "steps, so nothing is being "
+                "learnt. Check the ids and targets against the model's sizes, and that the optimizer holds this "
+                "model's parameters."
+            )
+            self._journal.once(f"flat {call}", "warning", message, step=step)
+        return True
+
+    def skip(self, step: int, call: int, what: str, *, announce: bool = True) -> None:
+        if self._policy.strict:
+            raise Halt(f"Halted at step {step:,}, as the policy is strict: {what}.")
+        count = self._skipped_in_a_row[call] = self._skipped_in_a_row.get(call, 0) + 1
+        if count > self._policy.skips:
+            self.diverged(step, call, f"{what}, as in the {count - 1} steps before", since=step - count + 1)
+        elif announce:
+            message = (
+                f"Step {step:,}: {what}. The step was skipped; that is {count} of the {self._policy.skips} that may "
+                "be in a row."
+            )
+            self._journal.record("skipped", message, step=step)
+
+    def diverged(self, step: int, call: int, what: str, since: int | None = None) -> None:
+        onset = self.loss_stats[call].onset(step if since is None else since)
+        self.divergence = Divergence(step, min(self._comm.all_gather(onset)), what)
+
+    def check_weights(self, step: int, finite: Collection[Any] = ()) -> bool:
+        """Whether they are sound after `step` steps. If not, there is trouble."""
+        by_rank = self._comm.all_gather(self._tracked.flaws(finite))
+        flaws = {name: flaw for found in by_rank for name, flaw in found.items()}
+        if not flaws:
+            self._sound_at = step
+            return True
+        name, flaw = next(iter(flaws.items()))
+        others = f", like {units.count(len(flaws) - 1, 'other tensor')}" if len(flaws) > 1 else ""
+        what, last = f"{name} became {flaw}{others}", max(0, step - 1)
+        # Only in a replay that checks each step is the guilty one known, and known to be no accident.
+        if self.rollback_log.watches(step) and self._sound_at is not None and self._sound_at >= last:
+            self.divergence = Divergence(
+                last, min(self._comm.all_gather(min(last, self.loss_stats[0].onset(step)))), what
+            )
+        else:
+            self.divergence = Divergence(last, None, what)
+        return False
+
+    def stepped_by_hand(self, step: int, loss: float) -> None:
+        """`loss` is what the body logged under that name."""
+        spike = math.isfinite(loss) and self.is_spike(0, loss)
+        broken, spiked = self._comm.all_reduce_max([not math.isfinite(loss), spike])
+        if broken:
+            if self.check_weights(step + 1) and step >= self._reported_nan_at + _SPIKES_APART:
+                self._reported_nan_at = step
+                message = (
+                    f"Step {step:,}: the loss is not finite, and the weights still are, so the loop or its GradScaler "
+                    "has skipped that update. run.step would try it again and find the cause."
+                )
+                self._journal.record("skipped", message, step=step)
+        else:
+            self.accepts(step, 0, loss, math.nan, spike=bool(spiked), by_hand=True)

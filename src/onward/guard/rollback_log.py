@@ -1,0 +1,118 @@
+"""Changes of course, recorded by step so that a replay repeats them: rollbacks and out-of-memory splits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onward.guard.micro_batch import ChunkLimit
+from onward.policy import Policy
+from onward.rundir.decision_log import DecisionLog
+
+_SAME_TROUBLE = 50
+_WATCH_AFTER = 200
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """A reason to roll back."""
+
+    step: int
+    """The last step that is known to be part of it."""
+    onset: int | None
+    """The first, or None if the weights went bad at some time since they were last checked."""
+    what: str
+
+
+@dataclass(frozen=True)
+class Rollback:
+    step: int
+    first_skipped: int | None
+    """The steps from here through `step` are stepped over. None for a replay that only looks for the bad step."""
+
+
+def streak(history: Sequence[Rollback], step: int, policy: Policy) -> list[Rollback]:
+    """The rollbacks that lead up to `step` with no calm spell between them."""
+    found: list[Rollback] = []
+    for rollback in reversed(history):
+        if step - rollback.step >= policy.calm_steps:
+            break
+        found.append(rollback)
+        step = rollback.step
+    return found[::-1]
+
+
+def plan(history: Sequence[Rollback], divergence: Divergence, policy: Policy) -> Rollback | None:
+    """None if the budget is spent. It does not depend on which checkpoints exist, so neither does the result."""
+    recent = streak(history, divergence.step, policy)
+    skipping = [rollback for rollback in recent if rollback.first_skipped is not None]
+    if policy.strict or len(skipping) >= policy.rollbacks or len(recent) - len(skipping) > policy.rollbacks:
+        return None
+    first = divergence.onset
+    last = skipping[-1] if skipping else None
+    if first is not None and last and last.first_skipped is not None and first - last.step <= _SAME_TROUBLE:
+        # Stepping over those batches was not enough, so the trouble began earlier.
+        first = max(0, min(first, last.first_skipped) - max(10, 2 * (last.step - last.first_skipped)))
+    return Rollback(divergence.step, first)
+
+
+class RollbackLog:
+    def __init__(self, decision_log: DecisionLog) -> None:
+        self.decision_log = decision_log
+        self.rollbacks: list[Rollback] = []
+        self._limits: list[tuple[int, ChunkLimit]] = []
+        self.retried_at = -1
+        """The last step at which samples that did not load were tried again. A replay does not repeat the try."""
+        self.reread()
+
+    def reread(self) -> None:
+        self.rollbacks, self._limits = [], []
+        # A line whose sync failed is in the file twice.
+        for record in {repr(record): record for record in self.decision_log.records}.values():
+            if not isinstance(step := record.get("step"), int):
+                continue
+            if record.get("kind") == "rollback":
+                self.rollbacks.append(Rollback(step, record.get("first_skipped")))
+            elif record.get("kind") == "split":
+                self._limits.append((step, ChunkLimit(record.get("samples"), record.get("halvings", 0))))
+            elif record.get("kind") == "retry":
+                self.retried_at = max(self.retried_at, step)
+            elif record.get("kind") == "withdrawn":
+                self.rollbacks = [rollback for rollback in self.rollbacks if rollback.step < step]
+
+    def _add(self, kind: str, step: int, *, force_write: bool = False, **facts: Any) -> None:
+        record = {"kind": kind, "step": step, **facts, "number": len(self.decision_log.records)}
+        self.decision_log.add(record, force_write=force_write)
+        self.reread()
+
+    def roll_back(self, rollback: Rollback) -> None:
+        self._add("rollback", rollback.step, first_skipped=rollback.first_skipped)
+
+    def withdraw_from(self, step: int) -> None:
+        """After a halt the user changes something, and deserves those batches and a fresh budget."""
+        self._add("withdrawn", step)
+
+    def split(self, step: int, limit: ChunkLimit, *, alone: bool = False) -> None:
+        self._add("split", step, samples=limit.samples, halvings=limit.halvings, force_write=alone)
+
+    def note_retry(self, step: int) -> None:
+        self.retried_at = step
+        self.decision_log.add({"kind": "retry", "step": step, "number": len(self.decision_log.records)})
+
+    def limit_at(self, step: int) -> ChunkLimit:
+        in_force = [limit for since, limit in self._limits if since <= step]
+        if not in_force:
+            return _NO_LIMIT
+        sizes = [limit.samples for limit in in_force if limit.samples]
+        return ChunkLimit(min(sizes, default=None), max(limit.halvings for limit in in_force))
+
+    def steps_over(self, step: int) -> bool:
+        return any(one.first_skipped is not None and one.first_skipped <= step <= one.step for one in self.rollbacks)
+
+    def watches(self, step: int) -> bool:
+        """Whether the weights are checked after every step, to find the one that spoils them."""
+        return any(one.first_skipped is None and step <= one.step + _WATCH_AFTER for one in self.rollbacks)
+
+
+_NO_LIMIT = ChunkLimit()

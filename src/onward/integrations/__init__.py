@@ -1,0 +1,1 @@
+"""The drivers for training loops that other libraries own."""

@@ -1,0 +1,1 @@
+"""Finding state that a script changes and does not track."""

@@ -1,0 +1,244 @@
+"""Text files as people save them: finding them, telling their encoding, and reading them in pieces."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import io
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from onward.errors import UsageError
+from onward.utils import units
+
+BYTES = "bytes"
+"""In place of an encoding: each byte is a character."""
+
+LONGEST_LINE = 16_000_000
+
+_BLOCK = 1 << 22
+_HEAD = 1 << 16
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_SIGNATURES = {
+    b"\x1f\x8b": "a gzip archive",
+    b"PK\x03\x04": "a zip archive or an office document",
+    b"%PDF-": "a PDF",
+    b"\x89HDF": "an HDF5 file",
+    b"\x89PNG": "an image",
+    b"\xff\xd8\xff": "an image",
+}
+_LIKELY = ("cp1252", "cp1250", "cp1251", "koi8-r", "mac-roman", "gb18030", "big5", "shift_jis", "euc-kr")
+_CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "__pycache__"})
+
+
+class NotText(UsageError):
+    pass
+
+
+def check_encoding(name: str | None) -> None:
+    try:
+        if name not in (None, BYTES):
+            b"a".decode(name or "", "ignore")
+    except LookupError:
+        raise UsageError(
+            f"--encoding {name} is unknown. Give one of Python's, such as utf-8 or cp1252, or bytes."
+        ) from None
+
+
+def readable_files(paths: Sequence[Path], encoding: str | None, say: Callable[[str], None]) -> list[Path]:
+    """A folder's are in the order of their names, and its binary files are passed over."""
+    files, passed_over = [], []
+    for path in paths:
+        if not os.path.exists(path):
+            raise UsageError(f"{path} does not exist. Give a text file or a folder of them.")
+        if not path.is_dir():
+            if not path.is_file():
+                raise UsageError(
+                    f"{path} is a pipe or a device, which a resume could not read again. Save it as a file."
+                )
+            files.append(path)
+            continue
+        before = len(files)
+        for file in sorted(walk(path)):
+            try:
+                encoding_of(file, encoding)
+                files.append(file)
+            except NotText:
+                passed_over.append(file)
+        if len(files) == before:
+            raise NotText(f"{path} holds no text file.")
+    if passed_over:
+        say(
+            f"Passed over {units.count(len(passed_over), 'binary file')}: {units.some(list(map(str, passed_over)), 3)}."
+        )
+    return files
+
+
+@contextmanager
+def file_or_input(path: Path) -> Iterator[Path]:
+    """Standard input (`-`) and pipes are copied to a file, since telling the encoding reads the start twice."""
+    if str(path) != "-" and not path.is_fifo():
+        yield path
+        return
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open(sys.stdin.fileno() if str(path) == "-" else path, "rb") as source,
+    ):
+        with open(copy := Path(folder, "input"), "wb") as file:
+            shutil.copyfileobj(source, file)
+        yield copy
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        if "journal.jsonl" in names or "trainer.lock" in names or "supervisor.lock" in names:  # a run's own folder
+            folders.clear()
+            continue
+        folders[:] = [name for name in folders if not is_litter(name)]
+        yield from (Path(parent, name) for name in names if not is_litter(name) and Path(parent, name).is_file())
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _LITTER
+
+
+def encoding_of(path: Path, given: str | None = None) -> str:
+    """Only what is certain is detected: a byte order mark, the zeros of UTF-16 and UTF-32, and valid UTF-8."""
+    try:
+        with open(path, "rb") as file:
+            head = file.read(_HEAD)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+    if given == BYTES:
+        return BYTES
+    if marked := next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None):
+        return marked
+    if kind := next((kind for signature, kind in _SIGNATURES.items() if head.startswith(signature)), None):
+        raise NotText(f"{path} is {kind}, not text. Unpack or convert it first.")
+    wide = [
+        "utf-32-le",
+        "utf-32-be",
+        *sorted(("utf-16-le", "utf-16-be"), key=lambda e: -head.decode(e, "ignore").count(" ")),
+    ]
+    candidates = [given] if given else ["utf-8", *(wide if b"\0" in head else ())]
+    for encoding in candidates:
+        text = head[: len(head) // 4 * 4 or None].decode(encoding, "replace")
+        clean = len(_CONTROL.findall(text)) <= len(text) // 1000
+        plausible = (
+            encoding not in wide
+            or given
+            or ("\ufffd" not in text[:-1] and sum(map(text.count, " \n")) >= len(text) / 500)
+        )
+        if clean and plausible:
+            return encoding
+    raise NotText(f"{path} is binary, not text. Give a text file, or --encoding bytes to learn from its bytes.")
+
+
+def read_pieces(path: Path, given: str | None = None, *, unify_newlines: bool = True) -> Iterator[str]:
+    """The text without a byte order mark, a few megabytes at a time."""
+    encoding = encoding_of(path, given)
+    decoder = codecs.getincrementaldecoder("latin-1" if encoding == BYTES else encoding)()
+    newlines = io.IncrementalNewlineDecoder(None, translate=unify_newlines and encoding != BYTES)
+    line, first = 1, encoding != BYTES
+    try:
+        with open(path, "rb") as file:
+            while True:
+                block = file.read(_BLOCK)
+                text = newlines.decode(decoder.decode(block, not block), not block)
+                yield text.removeprefix("\ufeff") if first else text
+                line, first = line + text.count("\n"), False
+                if not block:
+                    return
+    except UnicodeDecodeError as error:
+        raise UsageError(_undecodable(path, encoding, line, error)) from None
+    except UnicodeError as error:
+        raise UsageError(f"{path} is not {encoding} ({error}). Name its encoding with --encoding.") from None
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def read_lines(path: Path, given: str | None = None) -> Iterator[str]:
+    """Without their ends. Only LF, CRLF and CR end a line."""
+    check_encoding(given)
+    rest, count = "", 0
+    for piece in read_pieces(path, given):
+        *lines, rest = (rest + piece).split("\n")
+        yield from lines
+        count += len(lines)
+        if len(rest) > LONGEST_LINE:
+            raise UsageError(f"{path}, line {count + 1:,}, has over {LONGEST_LINE:,} characters. Break it up.")
+    if rest:
+        yield rest
+
+
+def numbered_lines(path: Path, given: str | None = None) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, after its place for messages. A .gz file is unpacked."""
+    lines = _unpacked_lines(path, given) if path.suffix.lower() == ".gz" else read_lines(path, given)
+    return ((f"{path}, line {number:,}", line) for number, line in enumerate(lines, 1) if line.strip())
+
+
+def _unpacked_lines(path: Path, given: str | None) -> Iterator[str]:
+    check_encoding(given)
+    try:
+        with gzip.open(path, "rt", encoding=given or "utf-8-sig") as file:
+            while line := file.readline(LONGEST_LINE):
+                if len(line) == LONGEST_LINE:
+                    raise UsageError(f"{path} has a line of over {LONGEST_LINE:,} characters. Break it up.")
+                yield line.removesuffix("\n")
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise UsageError(f"{path} cannot be unpacked as text: {error}. Fetch it again, or unpack it.") from None
+
+
+def parse_json(document: str, place: str) -> Any:
+    try:
+        return json.loads(document)
+    except json.JSONDecodeError as error:
+        where = f"{place}, line {error.lineno:,}" if "\n" in document else place
+        raise UsageError(f"{where} is not JSON: {error.msg}. Mend it.") from None
+    except (RecursionError, ValueError):
+        raise UsageError(f"{place} is nested too deeply, or has too long a number. Mend it.") from None
+
+
+def read_text(path: Path, largest: int) -> str:
+    if os.path.isfile(path) and path.stat().st_size > largest:
+        raise UsageError(f"{path} is larger than {largest:,} bytes, the most that such a file may be.")
+    return "".join(read_pieces(path))
+
+
+def read_json(path: Path, largest: int) -> Any:
+    return parse_json(read_text(path, largest), str(path))
+
+
+def _undecodable(path: Path, encoding: str, line: int, error: UnicodeDecodeError) -> str:
+    data = bytes(error.object)
+    line += data.count(b"\n", 0, error.start)
+    start = max(data.rfind(b"\n", 0, error.start) + 1, error.start - 20)
+    excerpt = data[start : error.start + 30].split(b"\n")[0].rstrip(b"\r")
+    readings = []
+    for candidate in _LIKELY:
+        try:
+            readings.append(
+                f"\n  --encoding {candidate:<10} {codecs.getincrementaldecoder(candidate)().decode(excerpt)}"
+            )
+        except UnicodeError:
+            continue
+    return (
+        f"{path}, line {line:,}, is not {encoding} (byte 0x{data[error.start]:02x}), and its encoding cannot be told "
+        f"for sure. Name it with --encoding. That line would read:{''.join(readings)}"
+    )

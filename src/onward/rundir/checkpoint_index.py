@@ -1,0 +1,205 @@
+"""Finding, verifying and removing checkpoints, without opening their tensors."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict, TypeVar
+
+import xxhash
+
+from onward.errors import Halt
+from onward.rundir.layout import Folder, sync_folder
+from onward.utils import units
+from onward.utils.schema import Schema, stored_as
+
+FORMAT = 2
+MANIFEST = "manifest.json"
+PARTIAL, TRASH, DAMAGED = ".partial-", ".trash-", "damaged-"
+_LARGEST_MANIFEST = 1 << 26
+_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+_READ_DELAYS = (0.1, 0.4, 1.0, 2.0)
+
+T = TypeVar("T")
+
+
+class Damaged(Exception):
+    """A checkpoint is not as it was written. The message says how."""
+
+
+class Unreadable(Halt):
+    """The storage would not give a checkpoint's bytes, which says nothing about the bytes themselves."""
+
+
+def reading(path: Path, read: Callable[[], T]) -> T:
+    """Returns what `read` makes of a checkpoint's file, trying again while the storage reports an error."""
+    delays = list(_READ_DELAYS)
+    while True:
+        try:
+            return read()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise Damaged(f"{path.name} is missing") from None
+        except OSError as error:
+            if not delays or isinstance(error, PermissionError):
+                raise Unreadable(
+                    f"{path} cannot be read ({error.strerror or error}). Nothing was changed. Try again once the "
+                    f"storage works. If this lasts, move {path.parent} away to use the checkpoint before it."
+                ) from None
+        time.sleep(delays.pop(0))
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    step: int
+    serial: int
+    """Orders those of one step, such as before and after an epoch's tail."""
+    path: Path
+
+    def __str__(self) -> str:
+        return f"step {self.step:,}"
+
+
+class FileEntry(TypedDict):
+    bytes: int
+    xxh3_128: str
+
+
+class BestEntry(TypedDict):
+    of: str
+    value: float
+
+
+@dataclass(frozen=True)
+class Manifest(Schema):
+    """What manifest.json says of a checkpoint. docs/format.md describes the keys."""
+
+    step: int = stored_as("step")
+    epoch: int = stored_as("epoch", 0)
+    batch: int = stored_as("batch", 0)
+    loop: int = stored_as("loop", 0)
+    time: float = stored_as("time", 0.0)
+    reason: str = stored_as("reason", "")
+    resumable: bool = stored_as("resumable", True)
+    best: BestEntry | None = stored_as("best", None)
+    milestone: bool = stored_as("milestone", False)
+    metrics: dict[str, float | str] = stored_as("metrics", default_factory=dict)
+    world: int = stored_as("world", 1)
+    files: dict[str, FileEntry] = stored_as("files", default_factory=dict)
+
+    @property
+    def byte_count(self) -> int:
+        return sum(file["bytes"] for file in self.files.values())
+
+
+def name_for(step: int, serial: int) -> str:
+    return f"step-{step:09d}" + (f".{serial}" if serial else "")
+
+
+def find(folder: Folder) -> list[Checkpoint]:
+    """Published checkpoints, whole or not, oldest first."""
+    found = []
+    for checkpoint_dir in folder.checkpoint_dirs():
+        with suppress(FileNotFoundError, NotADirectoryError):
+            for name in os.listdir(checkpoint_dir):
+                if (match := _NAME.fullmatch(name)) and not (checkpoint_dir / name).is_file():
+                    found.append(Checkpoint(int(match[1]), int(match[2] or 0), checkpoint_dir / name))
+    return sorted(found)
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    rest = {key: value for key, value in manifest.items() if key != "checksum"}
+    return xxhash.xxh3_128_hexdigest(json.dumps(rest, sort_keys=True).encode())
+
+
+def seal(facts: dict[str, Any]) -> bytes:
+    manifest = {"format": FORMAT, **facts}
+    return json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1).encode() + b"\n"
+
+
+def _head_of(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(_LARGEST_MANIFEST)
+
+
+def read_manifest(path: Path) -> Manifest:
+    text = reading(path / MANIFEST, lambda: _head_of(path / MANIFEST))
+    try:
+        manifest = json.loads(text)
+    except (ValueError, RecursionError):
+        raise Damaged(f"{MANIFEST} is not valid JSON") from None
+    if not isinstance(manifest, dict) or manifest.get("checksum") != _checksum(manifest):
+        raise Damaged(f"{MANIFEST} does not match its checksum")
+    if manifest.get("format") not in range(1, FORMAT + 1):
+        raise Halt(f"{path} has format {manifest.get('format')}, and this Onward reads 1 to {FORMAT}. Upgrade Onward.")
+    files = manifest.get("files")
+    if not isinstance(files, dict) or any(Path(name).name != name for name in files):
+        raise Damaged(f"{MANIFEST} has no usable list of files")
+    return Manifest.from_dict(manifest)
+
+
+def readable(folder: Folder) -> list[tuple[Checkpoint, Manifest]]:
+    """The checkpoints whose manifest is whole, with it, oldest first."""
+    found = []
+    for checkpoint in find(folder):
+        with suppress(Damaged):
+            found.append((checkpoint, read_manifest(checkpoint.path)))
+    return found
+
+
+def _checksum_of(path: Path, expected_bytes: int) -> str:
+    digest = xxhash.xxh3_128()
+    with open(path, "rb", buffering=0) as file:
+        if (length := os.fstat(file.fileno()).st_size) != expected_bytes:
+            raise Damaged(f"{path.name} has {units.count(length, 'byte')} instead of {expected_bytes:,}")
+        block = memoryview(bytearray(min(length + 1, 1 << 20)))
+        while got := file.readinto(block):
+            digest.update(block[:got])
+    return digest.hexdigest()
+
+
+def verify_file(path: Path, manifest: Manifest, name: str) -> None:
+    expected = manifest.files.get(name)
+    if expected is None:
+        raise Damaged(f"{MANIFEST} does not list {name}")
+    if reading(path / name, lambda: _checksum_of(path / name, expected["bytes"])) != expected["xxh3_128"]:
+        raise Damaged(f"{name} does not match its checksum")
+
+
+def verify(path: Path) -> Manifest:
+    manifest = read_manifest(path)
+    for name in manifest.files:
+        verify_file(path, manifest, name)
+    return manifest
+
+
+def remove(path: Path) -> None:
+    """Renames first, so that a kill half-way does not leave what looks like a damaged checkpoint."""
+    trash = path.with_name(TRASH + path.name)
+    shutil.rmtree(trash, ignore_errors=True)
+    try:
+        os.rename(path, trash)
+        sync_folder(path.parent)
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)  # a full disk can refuse even a rename
+    shutil.rmtree(trash, ignore_errors=True)
+
+
+def set_aside(path: Path) -> None:
+    """Keeps a damaged checkpoint for inspection, where it is not mistaken for a usable one."""
+    target = path.with_name(DAMAGED + path.name)
+    shutil.rmtree(target, ignore_errors=True)
+    with suppress(OSError):
+        os.rename(path, target)
+
+
+def sweep(checkpoint_dir: Path, *prefixes: str) -> None:
+    for prefix in prefixes:
+        for path in checkpoint_dir.glob(prefix + "*"):
+            shutil.rmtree(path, ignore_errors=True)

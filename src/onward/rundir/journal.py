@@ -1,0 +1,91 @@
+"""Each event is one line in the journal and, if it matters to a person, one message on the terminal."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from onward.rundir.jsonl import AppendLog, Record
+from onward.rundir.layout import Folder
+from onward.utils import units
+
+_TIMED = ("saved", "rolled_back", "finished", "stopped", "halted", "crashed")
+
+
+def write_stderr(text: str) -> None:
+    """A closed terminal or a full disk under stderr must not end training, nor change the exit code."""
+    with suppress(OSError, ValueError, AttributeError):
+        if sys.stderr is sys.__stderr__ and sys.stderr is not None:
+            # Unbuffered, since Python exits with 120 if text is stuck in the buffer.
+            os.write(2, text.encode(sys.stderr.encoding, "backslashreplace"))
+        else:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+
+def say(message: str) -> None:
+    write_stderr(f"onward: {units.printable(message)}\n")
+
+
+class Journal:
+    """Every rank has one. Events that all ranks know of are recorded by the first; `own` ones by whoever saw them."""
+
+    def __init__(self, folder: Folder, rank: int = 0, world: int = 1) -> None:
+        self._log = AppendLog(folder.journal)
+        self._rank, self._world = rank, world
+        self._said: set[str] = set()
+        self.listeners: list[Callable[[Record], None]] = []
+        """They hear of each event even if the disk is full."""
+        self.seconds = {"loading": 0.0, "saving": 0.0}
+        """What this attempt has waited for so far. Saves and endings carry it, for the report."""
+
+    def record(self, event: str, message: str = "", *, own: bool = False, aloud: bool = True, **facts: Any) -> None:
+        if self._rank and not own:
+            return
+        if own and self._world > 1:
+            facts["rank"] = self._rank
+            if message and not message.startswith(f"Rank {self._rank} "):
+                message = f"Rank {self._rank}: {message}"
+        if message:
+            facts["message"] = message
+            if aloud:
+                say(message)
+        if event in _TIMED and any(self.seconds.values()):
+            facts |= {name: round(seconds, 3) for name, seconds in self.seconds.items()}
+        record = {"time": round(time.time(), 3), "event": event, **facts}
+        self._log.append(record)
+        for listener in self.listeners:
+            listener(record)
+
+    def once(self, topic: str, event: str, message: str, **facts: Any) -> None:
+        """For a condition that would otherwise be reported at each epoch or step."""
+        if topic not in self._said:
+            self._said.add(topic)
+            self.record(event, message, **facts)
+
+    def inexact(self, reason: str, step: int, **facts: Any) -> None:
+        """Says that the run will not have an unbroken one's bits. `reason` is a sentence with no capital or stop."""
+        message = f"This run will not match an unbroken one bit for bit: {reason}."
+        self.once(reason, "inexact", message, step=step, reason=reason, **facts)
+
+    def straggler(self, topic: str, text: str) -> None:
+        self.once(f"waiting for {topic}", "notice", f"{text}. The wait goes on.", own=True)
+
+    def reopen(self) -> None:
+        self._log.close()
+
+    def mute(self) -> None:
+        """For a folder that another run has taken."""
+        self._log.close()
+        self._log = AppendLog(Path(os.devnull))
+
+    def sync(self) -> OSError | None:
+        return self._log.sync()
+
+    def close(self) -> None:
+        self._log.close()

@@ -1,0 +1,191 @@
+"""Where things are in a run's folder, and who holds it."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from onward.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> Folder:
+        folder = cls(Path(path))
+        if not os.path.exists(path):
+            raise UsageError(f"{path} does not exist. Give the folder that a run trains into.")
+        if not folder.is_a_run():
+            raise UsageError(f"{path} is not a run's folder: it has no journal.jsonl and no checkpoint.")
+        return folder
+
+    @classmethod
+    def all_under(cls, path: Path, depth: int = 3) -> list[Folder]:
+        """The run at `path`, or the runs up to `depth` levels below it."""
+
+        def search(place: Path, levels: int) -> list[Folder]:
+            if cls(place).is_a_run():
+                return [cls(place)]
+            inside = sorted(next(os.walk(place), ("", [], []))[1]) if levels else []
+            return [found for name in inside if not name.startswith(".") for found in search(place / name, levels - 1)]
+
+        return search(path, depth) or [cls.existing(path)]
+
+    def is_a_run(self) -> bool:
+        return (
+            os.path.isfile(self.journal) or os.path.isfile(self.supervisor_lock) or any(self.checkpoints.glob("step-*"))
+        )
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "journal.jsonl"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def quarantine(self) -> Path:
+        return self.path / "quarantine.jsonl"
+
+    @property
+    def rollback_log(self) -> Path:
+        return self.path / "course.jsonl"
+
+    def fingerprints(self, rank: int) -> Path:
+        return self.path / f"fingerprints-{rank}.bin"
+
+    @property
+    def reproductions(self) -> Path:
+        return self.path / "reproductions"
+
+    @property
+    def trainer_lock(self) -> Path:
+        return self.path / "trainer.lock"
+
+    @property
+    def supervisor_lock(self) -> Path:
+        return self.path / "supervisor.lock"
+
+    def checkpoint_dirs(self) -> list[Path]:
+        """Every folder that holds checkpoints: the run's own, and the spares that it links to."""
+        return [self.checkpoints, *map(linked_folder, sorted(self.path.glob("spare-*")))]
+
+    @property
+    def mark(self) -> str:
+        """A copied folder still links to the original's spare. This tells its own links from those."""
+        return hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:8]
+
+    def own_checkpoint_dirs(self) -> list[Path]:
+        """Those in which this run may delete."""
+        return [self.checkpoints, *map(linked_folder, sorted(self.path.glob(f"spare-{self.mark}*")))]
+
+    def in_use(self) -> bool:
+        return is_held(self.trainer_lock) or is_held(self.supervisor_lock)
+
+
+def linked_folder(link: Path) -> Path:
+    """Where a filesystem has no symbolic links, a link is a file that holds the folder's path."""
+    return Path(os.fsdecode(link.read_bytes()) or link) if os.path.isfile(link) else link
+
+
+def make_link(link: Path, folder: Path) -> None:
+    try:
+        link.symlink_to(folder, target_is_directory=True)
+    except (OSError, NotImplementedError):
+        draft = link.with_name(f".{link.name}")
+        with open(draft, "wb") as file:
+            file.write(os.fsencode(folder))
+            file.flush()
+            sync_file(file.fileno())
+        os.rename(draft, link)
+    sync_folder(link.parent)
+
+
+def is_replaced(path: Path, descriptor: int) -> bool:
+    """Whether `path` no longer names the file that is open. An error of the storage is no evidence of that."""
+    try:
+        return not os.path.samestat(os.stat(path), os.fstat(descriptor))
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+
+
+def is_held(lock: Path) -> bool:
+    """Looks without writing, so that it works on another user's run and on a read-only mount."""
+    try:
+        with open(lock, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False
+
+
+class Lock:
+    """Exclusive hold of a folder. The kernel drops it when the holder dies, and forked children do not share it."""
+
+    def __init__(self, path: Path) -> None:
+        import filelock  # a tenth of a second, which readers need not pay
+
+        self._path = path
+        self._lock = filelock.FileLock(path, thread_local=False, fallback_to_soft=False, preserve_lock_file=True)
+        self._timeout = filelock.Timeout
+
+    def acquire(self) -> OSError | NotImplementedError | None:
+        """Returns the reason if this filesystem cannot lock just now, and raises if someone else holds the lock."""
+        try:
+            self._lock.acquire(timeout=1)  # a reader may be looking at this instant
+        except self._timeout:
+            pass
+        except (OSError, NotImplementedError) as error:
+            if not is_held(self._path):
+                return error
+        else:
+            return None
+        raise UsageError(
+            f"{self._path.parent} is in use by another trainer. Wait for it to end, stop it, or choose another folder."
+        )
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+
+def sync_folder(path: Path) -> None:
+    """Makes the creation, renaming or removal of the folder's entries survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network filesystems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def sync_file(descriptor: int) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync stops at the drive's cache
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError:
+            pass
+    os.fsync(descriptor)
+
+
+def make_folder(path: Path) -> None:
+    """`mkdir -p`, durably."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        sync_folder(path.parent)

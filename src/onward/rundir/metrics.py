@@ -1,0 +1,93 @@
+"""metrics.jsonl: the numbers that the user logged, once each."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from onward.rundir import jsonl
+from onward.rundir.jsonl import AppendLog, Record
+
+
+def _is_metrics(record: Record) -> bool:
+    return isinstance(record.get("step"), int) and isinstance(record.get("metrics"), dict)
+
+
+class Metrics:
+    def __init__(self, path: Path, *, writes: bool = True) -> None:
+        self._path = path
+        self._writes = writes
+        self._log = AppendLog(path)
+        self._last_step, self._at_last_step = -1, 0
+        self.listener: Callable[[Record], None] | None = None
+        self.latest: dict[str, float | str] = {}
+
+    def append(self, step: int, epoch: int, values: Mapping[str, float]) -> None:
+        stored = {name: jsonl.number(value) for name, value in values.items()}
+        self.latest.update(stored)
+        self._at_last_step = self._at_last_step + 1 if step == self._last_step else 1
+        self._last_step = step
+        if self._writes:
+            record = {"step": step, "epoch": epoch, "time": round(time.time(), 3), "metrics": stored}
+            self._log.append(record)
+            if self.listener is not None:
+                self.listener({"event": "metrics", **record, "metrics": dict(values)})
+
+    def mark(self, step: int) -> dict[str, Any]:
+        """What a checkpoint must hold for `rewind`. An epoch's tail and the next batch log at the same step."""
+        return {"latest": dict(self.latest), "at_step": self._at_last_step if step == self._last_step else 0}
+
+    def rewind(self, step: int, mark: Mapping[str, Any]) -> None:
+        """Drops what was logged after the mark, so that replayed steps replace their records. Needs no free space."""
+        self.latest = dict(mark["latest"])
+        self._last_step, self._at_last_step = step, mark["at_step"]
+        if not self._writes:
+            return
+        self._log.close()
+        waiting = [record for record in self._log.unwritten() if record["step"] < step]
+        self._log = AppendLog(self._path)
+        with suppress(OSError):
+            offsets = []
+            for offset, record in jsonl.read_backward(self._path):
+                if _is_metrics(record):
+                    if record["step"] < step:
+                        break
+                    offsets.append((offset, record["step"]))
+            for kept, (offset, record_step) in enumerate(reversed(offsets)):
+                if record_step > step or kept == self._at_last_step:
+                    os.truncate(self._path, offset)
+                    break
+        self._log.append(*waiting)
+        if self.listener is not None:
+            kept_here = [record for record in back_to(self._path, step) if record["step"] == step][::-1][
+                : self._at_last_step
+            ]
+            self.listener({"event": "rewound", "step": step, "kept": kept_here})
+
+    def last_seen(self) -> dict[str, Any]:
+        """How far the attempt before this one got, which only its metrics tell."""
+        with suppress(OSError):
+            for record in back_to(self._path, 0):
+                return {"reached": record["step"], "last_seen": record.get("time")}
+        return {}
+
+    def sync(self) -> OSError | None:
+        return self._log.sync()
+
+    def close(self) -> None:
+        self._log.close()
+
+
+def read(path: Path) -> Iterator[Record]:
+    return filter(_is_metrics, jsonl.read(path))
+
+
+def back_to(path: Path, step: int) -> Iterator[Record]:
+    """The records from `step` on, newest first, without reading the rest of the file."""
+    records = filter(_is_metrics, (record for _, record in jsonl.read_backward(path)))
+    return itertools.takewhile(lambda record: record["step"] >= step, records)

@@ -1,0 +1,80 @@
+"""Which folder a `Run` gets: the one that it asks for, unless `ONWARD_DIR` or a restart says otherwise."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from onward.rundir import jsonl
+from onward.rundir.heartbeat import RestartHints
+from onward.rundir.journal import say
+from onward.rundir.layout import Folder
+
+_claimed: dict[str, dict[Path, Path]] = {}
+"""For each value of ONWARD_DIR: the folders that this process has asked for, in order, and those that it got."""
+
+
+def _claims() -> dict[Path, Path]:
+    return _claimed.setdefault(os.environ.get("ONWARD_DIR", ""), {})
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def claimed_folders() -> list[str]:
+    return list(map(str, _claims().values()))
+
+
+def stand_in_for(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """The folder that a `Run` of this process got when it asked for `path`, else `path`."""
+    return path if (got := _claims().get(absolute(path))) in (None, absolute(path)) else got or path
+
+
+def claim(directory: str | os.PathLike[str], config: Any = None) -> Path:
+    asked, claims = absolute(directory), _claims()
+    if asked not in claims:
+        root = os.environ.get("ONWARD_DIR")
+        claims[asked] = _under(absolute(root), asked, claims) if root else _after_restart(asked, config, claims)
+    return claims[asked]
+
+
+def _first_event(folder: Path) -> dict[str, Any]:
+    with suppress(OSError):
+        return next((event for event in jsonl.read(Folder(folder).journal) if event.get("event") == "started"), {})
+    return {}
+
+
+def _under(root: Path, asked: Path, claims: dict[Path, Path]) -> Path:
+    """A script's first run gets `root`. Each other folder that it names gets `run-2`, `run-3` and so on inside."""
+    numbered = (root / f"run-{number}" for number in itertools.count(2))
+    existing = list(itertools.takewhile(os.path.isdir, numbered))
+    for folder in existing:  # the script may pass over runs that have finished
+        if _first_event(folder).get("asked") == str(asked):
+            return folder
+    if not claims or asked == root:
+        return root
+    return root / f"run-{max(1 if one == root else int(one.name[4:]) for one in claims.values()) + 1}"
+
+
+def _after_restart(asked: Path, config: Any, claims: dict[Path, Path]) -> Path:
+    """A script that names its folder by the time, as Hydra does, must still go on with the run that crashed."""
+    earlier = [Path(one) for one in RestartHints.read().folders]
+    named_alike = asked in earlier or any(one == got for one, got in claims.items())
+    if named_alike or len(claims) >= len(earlier) or any(Folder(asked).checkpoints.glob("step-*")):
+        return asked
+    folder, first_rank = earlier[len(claims)], os.environ.get("RANK", "0") == "0"
+    if _first_event(folder).get("config") == json.loads(json.dumps(config, default=str, skipkeys=True)):
+        if first_rank:
+            say(f"The script now names {asked}, but the run that is being restarted is in {folder}, and goes on there.")
+        return folder
+    if first_rank:
+        say(
+            f"The script now names {asked} and has another config, so it starts from step 0 there, and the run in "
+            f"{folder} is left unfinished. To have a restart go on with its run, give `onward run` a --dir."
+        )
+    return asked

@@ -1,0 +1,252 @@
+"""Reading an object's plain attributes, and those of the objects that it holds, without running any of its code."""
+
+from __future__ import annotations
+
+import argparse
+import enum
+import functools
+import marshal
+import sys
+import sysconfig
+import types
+import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from onward.state import State, rng
+from onward.state.handlers.wrappers import unwrapped
+from onward.state.third_party import package_of
+from onward.utils import digests, pytree
+
+Route = tuple[Any, ...]
+SOURCES = (DataLoader, Dataset, Sampler)
+_DEEPEST, _WIDEST, _MOST_ITEMS, _MOST_ATOMS = 8, 256, 10_000, 1_000_000
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict, Counter, torch.Size)
+_BAGS = (types.SimpleNamespace, argparse.Namespace, State)
+_NOT_STATE = (type, types.ModuleType, weakref.ref, nn.Parameter)
+_TORCH_OWN = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"})
+_OPTIMIZER_OWN = frozenset({"state", "param_groups", "defaults", "_opt_called", "step", "add_param_group"})
+_OF_A_LOADER = frozenset({"dataset", "sampler", "batch_sampler", "collate_fn", "base_dataloader"})
+_CLOSED = ("torch", "onward", "accelerate")
+"""Libraries whose helper objects hold nothing of the script's."""
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
+
+
+class ValueKind(enum.Enum):
+    DATA = enum.auto()
+    """Something that a checkpoint can hold."""
+    GENERATOR = enum.auto()
+    OBJECT = enum.auto()
+    """Anything else, or data that is too large to read. Its digest is only a description."""
+
+
+class Attribute(NamedTuple):
+    kind: ValueKind
+    value: Any
+    digest: str
+    size: int = 0
+    """In bytes, roughly."""
+
+
+class _NotData(Exception):
+    pass
+
+
+class _TooLarge(Exception):
+    pass
+
+
+def is_users_file(path: str | None) -> bool:
+    return not path or not (path.startswith(_INSTALLED) or "site-packages" in path or "dist-packages" in path)
+
+
+def _cached(question: Callable[[type], bool]) -> Callable[[type], bool]:
+    return functools.cache(question)
+
+
+@_cached
+def is_users_class(kind: type) -> bool:
+    if package_of(kind) in sys.stdlib_module_names or kind.__module__.startswith("onward."):
+        return False
+    return is_users_file(getattr(sys.modules.get(kind.__module__), "__file__", None))
+
+
+@_cached
+def _is_torchs(kind: type) -> bool:
+    return all(package_of(base) in ("torch", "builtins", "typing", "abc") for base in kind.__mro__)
+
+
+def _shards(kind: type) -> bool:
+    return kind.__module__ == "accelerate.data_loader"
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return found if type(found) is dict else {}
+
+
+def describe(value: Any) -> str:
+    """What tells one object from another in a later process: its type, or a function's name and constants."""
+    if isinstance(value, functools.partial):
+        return f"{describe(value.func)} {digests.of([value.args, value.keywords])[:8]}"
+    if isinstance(value, types.FunctionType):
+        held = [*(value.__defaults__ or ()), *closure_of(value).values()]
+        constants = [one for one in [*value.__code__.co_consts, *held] if isinstance(one, pytree.SCALARS)]
+        return f"{value.__qualname__} {digests.of([value.__code__.co_names, constants])[:8]}"
+    if isinstance(value, types.BuiltinFunctionType | types.MethodType):
+        return str(value.__name__)
+    sized = type(value) in _CONTAINERS or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim)
+    return type(value).__name__ + (f" of {len(value):,}" if sized else "")
+
+
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            found[name] = cell.cell_contents
+        except ValueError:  # it has not been assigned yet
+            continue
+    return found
+
+
+@dataclass
+class AttributeScan:
+    """One reading of one object."""
+
+    elsewhere: Container[int]
+    """The ids of objects that are stored in another way, and so are passed over."""
+    budget: float = float("inf")
+    """How many bytes of arrays may be read. Larger ones are known only by their identity and length."""
+    generators: bool = True
+    any_object: bool = False
+    """Whether to look into other libraries' objects too, which is safe only where nothing is written back."""
+    found: dict[Route, Attribute] = field(default_factory=dict)
+    entered: dict[int, tuple[Any, Route]] = field(default_factory=dict)
+    """The objects that were looked into, by id, each with the first route that led to it."""
+    _packages: set[str] = field(default_factory=set)
+
+    def of(self, root: Any) -> dict[Route, Attribute]:
+        """What `root` holds, by the attribute names and keys that lead to it."""
+        self._packages.add(package_of(type(root)))
+        self._enter(root, (), 0)
+        return self.found
+
+    def _enter(self, holder: Any, route: Route, depth: int) -> None:
+        if id(holder) in self.entered or depth > _DEEPEST:
+            return
+        self.entered[id(holder)] = holder, route
+        if isinstance(holder, SOURCES):  # a library's dataset is made of that library's parts
+            self._packages |= {package_of(kind) for kind in type(holder).__mro__}
+        if isinstance(holder, nn.Module):
+            holder = unwrapped(holder)
+            for name, child in holder._modules.items():
+                if child is not None and id(child) not in self.elsewhere:
+                    self._enter(child, (*route, name), depth)
+        for key, value in _items_of(holder):
+            if (seen := self.read(value)) is not None:
+                self.found[(*route, key)] = seen
+                if seen.kind is ValueKind.OBJECT and self.is_open(value):
+                    self._enter(value, (*route, key), depth + 1)
+
+    def is_open(self, value: Any) -> bool:
+        """Whether what the object holds is read too."""
+        kind = type(value)
+        if kind in _CONTAINERS:
+            return len(value) <= _WIDEST
+        if issubclass(kind, (nn.Module, Optimizer, *SOURCES, *_BAGS)) or is_users_class(kind) or _shards(kind):
+            return True
+        if (package := package_of(kind)) in sys.stdlib_module_names or package in _CLOSED:
+            return False
+        return self.any_object or callable(value) or package in self._packages
+
+    def read(self, value: Any) -> Attribute | None:
+        """One value, or None if it is no state of this object's."""
+        if type(value) in pytree.ATOMS:
+            return Attribute(ValueKind.DATA, value, repr(value))
+        if id(value) in self.elsewhere or isinstance(value, _NOT_STATE):
+            return None
+        if isinstance(value, rng.GENERATOR_TYPES):
+            usable = self.generators and not rng.is_global(value)
+            return Attribute(ValueKind.GENERATOR, value, digests.of(rng.state_of(value))) if usable else None
+        digest = xxhash.xxh3_128()
+        try:
+            size = self._add(digest, value, [_MOST_ITEMS], 0)
+        except (_NotData, _TooLarge):
+            return Attribute(ValueKind.OBJECT, value, describe(value))
+        return Attribute(ValueKind.DATA, value, digest.hexdigest(), size)
+
+    def _add(self, digest: Any, value: Any, items_left: list[int], depth: int) -> int:
+        if isinstance(value, torch.Tensor | np.ndarray):
+            if id(value) in self.elsewhere or not _is_storable(value):
+                raise _NotData
+            if value.nbytes > self.budget:
+                raise _TooLarge
+            self.budget -= value.nbytes
+            digests.update(digest, value)
+            return int(value.nbytes)
+        if isinstance(value, pytree.SCALARS) and not isinstance(value, enum.Enum):
+            if (
+                type(value) not in pytree.ATOMS
+                and isinstance(value, tuple(pytree.ATOMS))
+                and not hasattr(value, "dtype")
+            ):
+                raise _NotData  # a subclass would come back as its base
+            digests.update(digest, value)
+            return 8
+        if type(value) not in _CONTAINERS or depth > _DEEPEST:
+            raise _NotData
+        if len(value) > _MOST_ATOMS:
+            raise _TooLarge
+        digest.update(f"{type(value).__name__} {len(value)}".encode())
+        items = value
+        if isinstance(value, dict):  # an optimizer may keep a table by parameter
+            keys = [None if isinstance(key, nn.Parameter) else key for key in value]
+            items = [*keys, *value.values()]
+        elif isinstance(value, set | frozenset):
+            items = sorted(value, key=repr)
+        if pytree.ATOMS.issuperset(map(type, items)):
+            digest.update(data := marshal.dumps(list(items), 2))  # this version writes equal values alike
+            return len(data)
+        items_left[0] -= len(items)
+        if items_left[0] < 0:
+            raise _TooLarge
+        return sum(self._add(digest, item, items_left, depth + 1) for item in items)
+
+
+def _is_storable(array: Any) -> bool:
+    if isinstance(array, np.ndarray):
+        return type(array) is np.ndarray and not array.dtype.hasobject and not array.dtype.names
+    odd = array.is_quantized or array.is_meta or array.is_nested or array.layout != torch.strided
+    return type(array) is torch.Tensor and not odd and not torch._C._functorch.is_functorch_wrapped_tensor(array)
+
+
+def _items_of(holder: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(holder, dict) and type(holder) in _CONTAINERS:
+        yield from ((key, value) for key, value in list(holder.items()) if type(key) in pytree.ATOMS)
+    elif type(holder) in (list, tuple, deque):
+        yield from enumerate(list(holder))
+    elif isinstance(holder, DataLoader) and not is_users_class(type(holder)):  # the rest is its iterator's business
+        yield from ((name, value) for name, value in list(attributes_of(holder).items()) if name in _OF_A_LOADER)
+    elif not isinstance(holder, torch.jit.ScriptModule):
+        hidden = "_" if _is_torchs(type(holder)) else ("__", "_optimizer_")
+        own = _TORCH_OWN if isinstance(holder, nn.Module) else _OPTIMIZER_OWN if isinstance(holder, Optimizer) else ()
+        for name, value in list(attributes_of(holder).items()):
+            if name not in own and not name.startswith(hidden):
+                yield name, value
+
+
+def spell(name: str, route: Route) -> str:
+    """The place as the script would write it, near enough."""
+    return name + "".join(f".{key}" if isinstance(key, str) and key.isascii() else f"[{key!r}]" for key in route)

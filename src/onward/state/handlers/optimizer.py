@@ -1,0 +1,326 @@
+"""Optimizers, matched by parameter name.
+
+Another library's optimizer is loaded by its own `load_state_dict`. What that leaves out, or casts, is then put back.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from onward.state import sharding
+from onward.state.edits import Edit, carry_into_group
+from onward.state.handlers import wrapped_optimizers
+from onward.state.handlers.base import EditableHandler, misfit, restore_gradient
+from onward.state.serialization import revive
+from onward.state.third_party import Packer, has_code
+from onward.utils import digests, pytree
+
+Group = dict[str, Any]
+_MEMBERSHIP = ("params", "param_names")
+
+
+class OptimizerHandler(EditableHandler):
+    kind = "optimizer"
+    target: Optimizer
+
+    def __init__(
+        self, name: str, target: Optimizer, named: Callable[[], dict[str, torch.Tensor]], variables: Mapping[int, str]
+    ) -> None:
+        """`variables` has, by id, what the script calls the parameters that no tracked object names."""
+        super().__init__(name, target)
+        self._named, self._variables = named, variables
+        self.spent = False
+        """Whether this step's gradients have been used. If not, they are being accumulated and must be stored."""
+        self.keeps_gradients: bool | None = None
+        """Whether the loop has been seen to carry a gradient's tensor from one update to the next."""
+        self._last_gradient: weakref.ref[torch.Tensor] | None = None
+        self._hook = None
+        if hasattr(target, "_optimizer_step_post_hooks"):  # wrappers often skip Optimizer.__init__
+            self._hook = target.register_step_post_hook(self._after_update)
+        self.order: list[int] = []
+        """For each live group, the stored group that it was last restored from."""
+        self.loose: dict[str, torch.Tensor] = {}
+        """Parameters that no tracked object names. They are stored here."""
+        self._known_by: dict[str, tuple[str, str]] = {}
+        """For each of those, its variable in the script and a digest of its first value."""
+        self._parameters: dict[str, torch.Tensor] = {}
+        self._names: dict[int, str] = {}
+        self.declared, self._at_entry, self._scripted = {}, set[str](), set[str]()
+        self.declare()
+        self._at_entry = self._scripted = set(self.declared)
+
+    def _after_update(self, *_: Any) -> None:
+        self.spent = True
+        if self.keeps_gradients:
+            return
+        gradients = (one.grad for group in self.target.param_groups for one in group["params"])
+        if (gradient := next((one for one in gradients if one is not None), None)) is not None:
+            if self._last_gradient is not None:
+                self.keeps_gradients = self._last_gradient() is gradient
+            self._last_gradient = weakref.ref(gradient)
+
+    def _name_parameters(self) -> None:
+        before, held = self._names, [one for group in self.target.param_groups for one in group["params"]]
+        named = self._named() | self.loose
+        names = {id(parameter): name for name, parameter in reversed(named.items())}
+        for parameter in held:
+            if id(parameter) not in names:
+                name = names[id(parameter)] = f"#{len(self.loose)}"
+                named[name] = self.loose[name] = parameter
+                self._known_by[name] = self._variables.get(id(parameter), ""), digests.of(parameter)
+        self._parameters, self._names, self._packer = named, names, Packer(type(self.target), named)
+        self._rename({before[id(one)]: names[id(one)] for one in held if id(one) in before})
+
+    def _rename(self, new_names: Mapping[str, str]) -> None:
+        """Pruning or a parametrization gives a parameter another name, which does not make it a new one."""
+        self.declared = {new_names.get(name, name): settings for name, settings in self.declared.items()}
+        self._at_entry = {new_names.get(name, name) for name in self._at_entry}
+        self._scripted = {new_names.get(name, name) for name in self._scripted}
+
+    def _match_loose(self, stored: Mapping[str, tuple[str, str]]) -> None:
+        """Gives the loose parameters their stored names: by variable, else by first value, else by their order."""
+        self._name_parameters()
+        new_names: dict[str, str] = {}
+        for clue in (0, 1):
+            counts = Counter(clues[clue] for clues in [*stored.values(), *self._known_by.values()])
+            by_clue = {clues[clue]: name for name, clues in stored.items() if name not in new_names.values()}
+            for name, clues in self._known_by.items():
+                if name not in new_names and clues[clue] and counts[clues[clue]] == 2 and clues[clue] in by_clue:
+                    new_names[name] = by_clue[clues[clue]]
+        new_names = {name: new for name, new in new_names.items() if new in self.loose}
+        free = (name for name in self.loose if name not in new_names.values())
+        new_names |= {name: next(free) for name in self.loose if name not in new_names}
+        self.loose = {new_names[name]: parameter for name, parameter in self.loose.items()}
+        self._known_by = {new_names[name]: clues for name, clues in self._known_by.items()}
+        self._name_parameters()
+
+    def _settings_of(self, group: Group) -> Group:
+        """A rate kept in a tensor is read as a number, and written back in place."""
+        return {
+            key: value.item() if _is_number(value) else self._packer.pack(pytree.clone(value))
+            for key, value in group.items()
+            if key not in _MEMBERSHIP
+        }
+
+    def _members(self, group: Group) -> list[str]:
+        return [self._names[id(parameter)] for parameter in group["params"]]
+
+    def settings(self) -> dict[str, Group]:
+        self._name_parameters()
+        by_group = [(self._members(group), self._settings_of(group)) for group in self.target.param_groups]
+        return {name: settings for members, settings in by_group for name in members}
+
+    def carry(self, before: Any, now: Any, stored: Any) -> Any:
+        known = before.keys() & now.keys()
+        return {k: carry_into_group(before[k], now[k], v, [], "") for k, v in stored.items() if k in known}
+
+    def observe(self, *, outside_loops: bool = False) -> None:
+        """Takes the settings of groups that the script has added since as declared."""
+        self.declared = self.settings() | self.declared
+        if outside_loops:
+            self._scripted = set(self.declared)
+
+    def mark(self) -> Any:
+        self.observe()
+        groups = [
+            {
+                "members": (members := self._members(group)),
+                "settings": self._settings_of(group),
+                "declared": self.declared[members[0]] if members else {},
+                "param_names": list(group.get("param_names", ())),
+            }
+            for group in self.target.param_groups
+        ]
+        return {"groups": groups, "added": sorted(self.declared.keys() - self._at_entry)}
+
+    def state(self) -> Any:
+        self._name_parameters()
+        return self._packer.pack(wrapped_optimizers.own_part(self.target).state_dict())
+
+    def notes(self) -> dict[str, Any]:
+        mark = self.mark()
+        needed = not self.spent or self.keeps_gradients is not False
+        held = [name for group in mark["groups"] for name in group["members"]] if needed else []
+        return {
+            "mark": mark,
+            "class": type(self.target).__name__,
+            "gradients": {name: grad for name in held if (grad := self._parameters[name].grad) is not None},
+            "loose": self.loose,
+            "known_by": self._known_by,
+            "inside": self._packer.pack(wrapped_optimizers.capture(self.target, self._names)),
+            "partitions": wrapped_optimizers.partitions(self.target),
+        }
+
+    def differences(self, state: Any, notes: dict[str, Any]) -> list[str]:
+        if notes["class"] != type(self.target).__name__:
+            return [f"{self.name}: stored {notes['class']}, now {type(self.target).__name__}"]
+        if (before := notes.get("partitions")) != (now := wrapped_optimizers.partitions(self.target)):
+            return [f"{self.name}: its state was shared out among {before} ranks, and there are now {now}"]
+        self._match_loose(notes.get("known_by", {}))
+        problems = {name: misfit(stored, self.loose.get(name)) for name, stored in notes["loose"].items()}
+        return [f"{self.name}, parameter {name}: {problem}" for name, problem in problems.items() if problem]
+
+    def return_to(self, mark: Any, edits: list[Edit], *, entering: bool = False) -> None:
+        self.observe()
+        stored_groups = mark["groups"]
+        home = {name: number for number, group in enumerate(stored_groups) for name in group["members"]}
+        if not entering:
+            self._drop_later_members(home)
+            self._add_members(stored_groups, set(mark["added"]))
+        self.order = []
+        for number, group in enumerate(self.target.param_groups):
+            member = next((name for name in self._members(group) if name in home), None)
+            self.order.append(number if member is None else home[member])
+            if member is None:
+                continue
+            stored = stored_groups[home[member]]
+            path = self.name if len(self.target.param_groups) == 1 else f"{self.name}[{number}]"
+            merged = carry_into_group(stored["declared"], self.declared[member], stored["settings"], edits, path)
+            for key, value in self._packer.unpack(revive(merged), group).items():
+                if _is_number(group.get(key)) and isinstance(value, int | float):
+                    group[key].detach().fill_(value)
+                else:
+                    group[key] = value
+
+    def _drop_later_members(self, stored: dict[str, int]) -> None:
+        """After a rollback, the loop will add them again."""
+        late = self.declared.keys() - stored.keys() - self._scripted
+        emptied = []
+        for group in self.target.param_groups:
+            members = self._members(group)
+            if late.intersection(members):
+                for key in group.keys() & _MEMBERSHIP:
+                    group[key] = [item for item, name in zip(group[key], members, strict=False) if name not in late]
+                emptied += [] if group["params"] else [id(group)]
+        self.target.param_groups[:] = [group for group in self.target.param_groups if id(group) not in emptied]
+        self.declared = {name: settings for name, settings in self.declared.items() if name not in late}
+
+    def _add_members(self, stored_groups: list[Group], added_mid_run: set[str]) -> None:
+        """The epoch whose head unfroze them does not run again."""
+        for stored in stored_groups:
+            missing = [n for n in stored["members"] if n in added_mid_run and n not in self.declared]
+            missing = [name for name in missing if name in self._parameters]
+            if not missing:
+                continue
+            members = set(stored["members"])
+            group = next((g for g in self.target.param_groups if members.intersection(self._members(g))), None)
+            if group is None:
+                defaults = self.target.defaults
+                group = {**self._packer.unpack(revive(stored["settings"]), defaults), "params": []}
+                self.target.param_groups.append(group)
+                self._forgive_adding_again()
+            declared = self.declared[self._members(group)[0]] if group["params"] else stored["declared"]
+            group["params"].extend(self._parameters[name] for name in missing)
+            if stored["param_names"]:
+                group["param_names"] = list(stored["param_names"])
+            self.declared |= dict.fromkeys(missing, declared)
+
+    def _forgive_adding_again(self) -> None:
+        """`if epoch >= 3 and not unfrozen:` adds the group once more after a resume, which torch refuses."""
+        optimizer = self.target
+
+        def add_param_group(group: Group) -> None:
+            given = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
+            ids = {id(item[1] if isinstance(item, tuple) else item) for item in given}
+            if not any(ids == set(map(id, held["params"])) for held in optimizer.param_groups):
+                type(optimizer).add_param_group(optimizer, group | {"params": given})
+
+        vars(optimizer)["add_param_group"] = add_param_group
+
+    def restore(self, state: Any, notes: dict[str, Any], edits: list[Edit], *, entering: bool) -> None:
+        if notes["class"] != type(self.target).__name__:
+            return
+        self.return_to(notes["mark"], edits, entering=entering)
+        members = {name for group in notes["mark"]["groups"] for name in group["members"]}
+        if entering and notes["restructured"] and not members <= self._parameters.keys():
+            return  # the script has yet to change its model
+        with torch.no_grad():
+            for name, stored in notes["loose"].items():
+                if name in self.loose and not misfit(stored, self.loose[name]):
+                    self.loose[name].copy_(sharding.laid_out_like(stored, self.loose[name]))
+        self._load(state, notes)
+        self.return_to(notes["mark"], [], entering=entering)  # loading has overwritten the script's edits
+        for name, parameter in self._parameters.items():
+            if name in self.declared:
+                restore_gradient(parameter, None if name in notes["reshaped"] else notes["gradients"].get(name))
+        self.spent = False
+        vars(self.target)["_opt_called"] = True  # else a scheduler warns that it was stepped before its optimizer
+
+    def _load(self, state: Any, notes: dict[str, Any]) -> None:
+        optimizer, stock = self.target, wrapped_optimizers.is_stock(self.target)
+        stored_members = [group["members"] for group in notes["mark"]["groups"]]
+        unfit, same_order = (
+            notes.get("reshaped", ()),
+            stored_members == list(map(self._members, optimizer.param_groups)),
+        )
+        by_name = _states_by_name(state, stored_members) if not notes.get("partitions") else None
+        with wrapped_optimizers.keeping_identities(optimizer, self.declared.values()):
+            if stock:
+                optimizer.state.clear()  # frees the device's memory before the copy arrives
+            if by_name is not None:
+                by_name = {name: one for name, one in by_name.items() if name not in unfit}
+                self._load_own(self._rearranged(state, by_name, stored_members), copy=not stock)
+            elif same_order and not unfit and not notes.get("partitions"):
+                self._load_own(state, copy=True)
+        inside = notes.get("inside") or {"": {"state": by_name or {}, "partial": not stock}}
+        wrapped_optimizers.restore(optimizer, inside, self._parameters, unfit, self._packer)
+
+    def _load_own(self, state: Any, *, copy: bool) -> None:
+        """Without `copy` the optimizer gets views of the checkpoint's file, which are replaced afterwards."""
+        live = self.target.state_dict() if has_code(state) else None
+        self.target.load_state_dict(self._packer.unpack(revive(state) if copy else state, live))
+
+    def _rearranged(self, state: Any, by_name: dict[str, Any], members: list[list[str]]) -> Any:
+        """A state in torch's layout, for the groups that the optimizer has now."""
+        states, groups = {key: one for key, one in state["state"].items() if not isinstance(key, int)}, []
+        count = itertools.count()
+        for group, number in zip(self.target.param_groups, self.order, strict=True):
+            indices = [next(count) for _ in group["params"]]
+            known = number < len(members) and not set(members[number]).isdisjoint(self._members(group))
+            settings = self._packer.pack(group)
+            if known:  # what training has added since, such as a count of steps, goes
+                declared = self.declared[self._members(group)[0]]
+                settings = {key: settings[key] for key in settings if key in declared} | state["param_groups"][number]
+            groups.append(settings | {key: group[key] for key in group.keys() & _MEMBERSHIP} | {"params": indices})
+            for index, parameter, name in zip(indices, group["params"], self._members(group), strict=True):
+                if name in by_name:
+                    states[index] = wrapped_optimizers.laid_out(by_name[name], parameter)
+        return {**state, "state": states, "param_groups": groups}
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
+        for name, parameter in self.loose.items():
+            yield f"{self.name}, parameter {name}", parameter, True
+        for optimizer in wrapped_optimizers.family(self.target).values():
+            for parameter, state in vars(optimizer).get("state", {}).items():
+                for key, value in state.items() if isinstance(state, dict) else ():
+                    if isinstance(value, torch.Tensor):
+                        yield f"{self.name}'s {key} of {self._names.get(id(parameter), 'a parameter')}", value, True
+
+    def close(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        vars(self.target).pop("add_param_group", None)
+        super().close()
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() == 1
+
+
+def _states_by_name(state: Any, members: list[list[str]]) -> dict[str, Any] | None:
+    """Each parameter's state, or None if the state dict is not in torch's layout."""
+    groups = state.get("param_groups") if isinstance(state, dict) and isinstance(state.get("state"), dict) else None
+    if not isinstance(groups, list) or [len(group.get("params", ())) for group in groups] != list(map(len, members)):
+        return None
+    indices = [index for group in groups for index in group["params"]]
+    if not all(isinstance(index, int) for index in indices):
+        return None
+    names = itertools.chain.from_iterable(members)
+    return {name: state["state"][index] for name, index in zip(names, indices, strict=True) if index in state["state"]}

@@ -1,0 +1,69 @@
+"""Tensors that FSDP2 spreads over ranks: each rank stores its piece, and any world size can load them."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from onward.utils import pytree
+
+
+def is_distributed(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and no DTensor exists without it
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    piece: torch.Tensor = tensor.detach().to_local() if is_distributed(tensor) else tensor
+    return piece
+
+
+def offset_of(tensor: Any) -> list[int]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return list(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+
+
+class Sharded:
+    """A stored tensor as pieces, each with its offset in the whole."""
+
+    def __init__(self, shape: torch.Size, pieces: list[tuple[list[int], torch.Tensor]]) -> None:
+        self.shape, self.dtype, self.pieces = shape, pieces[0][1].dtype, pieces
+
+    def region(self, offset: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
+        if pytree.is_wrapper(own := self.pieces[0][1]):  # it is read only by the rank that stored it
+            return pytree.map_plain(torch.clone, own)
+        region = torch.empty(list(shape), dtype=self.dtype, device="cpu")
+        filled = 0
+        for start, piece in self.pieces:
+            spans = [
+                (max(want, have), min(want + length, have + held))
+                for want, length, have, held in zip(offset, shape, start, piece.shape, strict=True)
+            ]
+            if all(low < high for low, high in spans):
+                into = tuple(slice(low - at, high - at) for (low, high), at in zip(spans, offset, strict=True))
+                out_of = tuple(slice(low - at, high - at) for (low, high), at in zip(spans, start, strict=True))
+                region[into] = piece[out_of]
+                filled += math.prod(high - low for low, high in spans)
+        if filled < region.numel():
+            raise ValueError("the stored shards do not cover this rank's part; was the device mesh changed?")
+        return region
+
+    def whole(self) -> torch.Tensor:
+        return self.region([0] * len(self.shape), self.shape)
+
+
+def laid_out_like(stored: Any, live: Any) -> Any:
+    """`stored`, sharded as `live` is. Either may be sharded or whole."""
+    if not is_distributed(live) or not isinstance(stored, Sharded | torch.Tensor) or stored.shape != live.shape:
+        return stored.whole() if isinstance(stored, Sharded) else stored
+    if is_distributed(stored):
+        return stored
+    if isinstance(stored, torch.Tensor):
+        stored = Sharded(stored.shape, [([0] * stored.ndim, stored)])
+    piece = pytree.map_plain(lambda one: one.to(live.device), stored.region(offset_of(live), local(live).shape))
+    return type(live).from_local(piece, live.device_mesh, live.placements, shape=live.shape, stride=live.stride())

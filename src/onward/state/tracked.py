@@ -1,0 +1,369 @@
+"""The user's tracked objects, as one state to capture, check and restore."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from onward.errors import UsageError
+from onward.state import State, rng, serialization
+from onward.state.attribute_scan import AttributeScan
+from onward.state.attributes import Attributes, Changes
+from onward.state.edits import Edit
+from onward.state.handlers import wrapped_optimizers
+from onward.state.handlers.base import (
+    AcceleratorHandler,
+    Functions,
+    GeneratorHandler,
+    ScalerHandler,
+    StateBagHandler,
+    StateHandler,
+    TensorHandler,
+    misfit,
+    restore_gradient,
+)
+from onward.state.handlers.module import ModuleHandler
+from onward.state.handlers.optimizer import OptimizerHandler
+from onward.state.handlers.scheduler import SchedulerHandler, inner_scheduler, is_scheduler
+from onward.state.identity_set import IdentitySet
+from onward.state.third_party import Packer
+from onward.utils import pytree
+
+_IN_A_MARK = 1 << 16
+"""An epoch's head sees a larger attribute as the checkpoint has it, and not as it first saw it."""
+_BESIDE_A_STATE_DICT = 1 << 22
+_IN_A_SOURCE = 1 << 28
+_ACCELERATOR = "accelerate.accelerator.Accelerator"
+_SIMPLE: list[tuple[Any, type[StateHandler]]] = [
+    (nn.Module, ModuleHandler),
+    (torch.Tensor, TensorHandler),
+    (State, StateBagHandler),
+    (rng.GENERATOR_TYPES, GeneratorHandler),
+    (torch.amp.GradScaler, ScalerHandler),
+]
+
+
+def sums(tensors: Sequence[torch.Tensor]) -> list[float]:
+    """One pass over each tensor and one wait for each device. A finite sum proves a tensor finite."""
+    by_device: dict[torch.device, dict[int, torch.Tensor]] = {}
+    for index, tensor in enumerate(tensors):
+        values = _real_values(tensor)
+        total = values.sum(dtype=torch.float32) if values.element_size() > 1 else values.float().sum()
+        by_device.setdefault(total.device, {})[index] = total
+    found: dict[int, float] = {}
+    for totals in by_device.values():
+        found.update(zip(totals, torch.stack(list(totals.values())).tolist(), strict=True))
+    return [found[index] for index in range(len(tensors))]
+
+
+def _real_values(tensor: torch.Tensor) -> torch.Tensor:
+    values = tensor.detach()
+    values = values._values() if values.is_sparse else values
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+
+
+def flaw_of(tensor: torch.Tensor) -> str:
+    """Returns "NaN", "infinite" or nothing."""
+    parts = [_real_values(part) for part in pytree.plain_tensors(tensor)]
+    parts = [part.float() if part.element_size() == 1 else part for part in parts if part.is_floating_point()]
+    return "NaN" if any(one.isnan().any() for one in parts) else "infinite" * any(one.isinf().any() for one in parts)
+
+
+def flaws_among(named: Iterable[tuple[str, torch.Tensor]], finite: Collection[Any] = ()) -> dict[str, str]:
+    """The tensors that are not finite, and how. `finite` has the identities of some that need no look."""
+    parts = [
+        (name, part)
+        for name, tensor in named
+        if not is_lazy(tensor)
+        for part in pytree.plain_tensors(tensor)
+        if (part.is_floating_point() or part.is_complex()) and not (finite and _is_among(part, finite))
+    ]
+    totals = sums([part for _, part in parts])
+    suspects = (named_part for named_part, total in zip(parts, totals, strict=True) if not math.isfinite(total))
+    return {name: flaw for name, part in suspects if (flaw := flaw_of(part))}
+
+
+def _is_among(tensor: torch.Tensor, identities: Collection[Any]) -> bool:
+    ordinary = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return ordinary and serialization.identity(tensor) in identities
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Where its data begins. It serves only to word a message, and never to decide what is stored."""
+    plain = pytree.plain_tensors(tensor)[0]
+    return id(plain) if plain.is_sparse or is_lazy(plain) else plain.data_ptr()
+
+
+def _is_function(value: Any) -> bool:
+    return callable(value) and not isinstance(value, nn.Module | type)
+
+
+def is_accelerator(value: Any) -> bool:
+    return any(f"{kind.__module__}.{kind.__name__}" == _ACCELERATOR for kind in type(value).__mro__)
+
+
+class Tracked:
+    """Everything that a checkpoint holds of the script's: its tracked objects, and its data's plain attributes."""
+
+    def __init__(self, objects: Mapping[str, Any], variables: Callable[[], Mapping[int, str]] = dict) -> None:
+        """`variables` gives the script's names for its parameters, by id."""
+        if not isinstance(objects, Mapping) or not all(isinstance(name, str) for name in objects):
+            raise UsageError("Name the objects to track, as in Run(directory, dict(model=model, optimizer=optimizer)).")
+        self.handlers: dict[str, StateHandler] = {}
+        self.modules: list[ModuleHandler] = []
+        self.optimizers: list[OptimizerHandler] = []
+        self.excused: dict[str, str] = {}
+        """Tensors that were not finite to begin with, such as masks of -inf, and how."""
+        # Each kind is restored after those that it refers to.
+        self._variables = variables
+        order = sorted(objects.items(), key=lambda item: (is_scheduler(item[1]), isinstance(item[1], Optimizer)))
+        for name, target in order:
+            if target is not None:
+                handler = self.handlers[name] = self._adapt(name, target)
+                self.modules += [handler] if isinstance(handler, ModuleHandler) else []
+                self.optimizers += [handler] if isinstance(handler, OptimizerHandler) else []
+        self._undoable = [a for a in self.handlers.values() if isinstance(a, StateBagHandler | GeneratorHandler)]
+        rng.note_devices(list(self.parameters().values()))
+        self.attributes: dict[str, Attributes] = {}
+        """By the name of a tracked object, or of a variable that holds a source of data in use."""
+        self.sources: dict[str, Attributes] = {}
+        """All that may come into use as a source of data."""
+        self._elsewhere = self.stored_ids()
+        for name, handler in self.handlers.items():
+            if isinstance(handler, ModuleHandler | OptimizerHandler):
+                self.attributes[name] = Attributes(name, handler.target, lambda: AttributeScan(self._elsewhere))
+            elif type(handler) is StateHandler:
+                self.attributes[name] = Attributes(
+                    name, handler.target, lambda: AttributeScan(self._elsewhere, _BESIDE_A_STATE_DICT)
+                )
+        self._first_structure = self.structure()
+        self._known_weights = {name for name, _, _ in self._weights()}
+        self.by_hand = True
+        """Whether the loop has done without `run.step`, which clears the gradients before each use."""
+        self.lost: list[str] = []
+        """Attributes that the last restore could not put back."""
+
+    def _adapt(self, name: str, target: Any) -> StateHandler:
+        for kind, handler in _SIMPLE:
+            if isinstance(target, kind):
+                return handler(name, target)
+        if isinstance(target, Optimizer):
+            named = set(map(id, self.parameters().values()))
+            all_named = all(id(one) in named for group in target.param_groups for one in group["params"])
+            return OptimizerHandler(name, target, self.parameters, {} if all_named else self._variables())
+        if is_scheduler(target):
+            driven = getattr(inner_scheduler(target), "optimizer", None)
+            families = ((one, wrapped_optimizers.family(one.target).values()) for one in self.optimizers)
+            return SchedulerHandler(name, target, next((one for one, all_ in families if driven in all_), None))
+        if is_accelerator(target):
+            return AcceleratorHandler(name, target)
+        if type(target) in (tuple, list) and len(target) == 2 and all(map(_is_function, target)):
+            return StateHandler(name, Functions(*target))
+        if callable(getattr(target, "state_dict", None)) and callable(getattr(target, "load_state_dict", None)):
+            return StateHandler(name, target)
+        raise UsageError(
+            f"{name} is a {type(target).__name__}, which cannot be tracked: it has no state_dict and load_state_dict. "
+            f"Keep plain values in a State, as in state = onward.State({name}=...), and track that. For any other "
+            f"object, track two functions, as in dict({name}=(get_state, set_state)): the first returns its state as "
+            "plain data, and the second puts that back."
+        )
+
+    def stored_ids(self) -> IdentitySet:
+        """The tracked objects, and the tensors that their state dicts are known to hold."""
+        held = [handler.target for handler in self.handlers.values()]
+        # Holding an optimizer's state would keep a second copy alive wherever a step or a load replaces it.
+        states = weakref.WeakValueDictionary[int, torch.Tensor]()
+        for handler in self.handlers.values():
+            for _, tensor, _ in handler.weights():
+                if isinstance(handler, OptimizerHandler) and not tensor.requires_grad:
+                    states[id(tensor)] = tensor
+                else:
+                    held.append(tensor)
+        for handler in self.optimizers:
+            for optimizer in wrapped_optimizers.family(handler.target).values():
+                held += [optimizer.param_groups, *optimizer.param_groups]
+        return IdentitySet(weakly_held=states).including(held)
+
+    def watch_source(self, name: str, source: Any, apart: Collection[Any] = ()) -> Attributes:
+        """Notes how a dataset, sampler or loader stands. Its changes are stored once it is put in `attributes`."""
+        # A source's generators are reseeded for each batch, so their state is of no account.
+        return Attributes(
+            name, source, lambda: AttributeScan(self._elsewhere.including(apart), _IN_A_SOURCE, generators=False)
+        )
+
+    def changes(self, names: Iterable[str] | None = None, **options: Any) -> dict[str, Changes]:
+        """The attributes that training has changed, by object."""
+        self._elsewhere = self.stored_ids()
+        packer = Packer(Tracked, self.parameters())
+        found = {
+            name: self.attributes[name].changes(**options) for name in self.attributes if not names or name in names
+        }
+        return {name: packer.pack(changes) if changes else changes for name, changes in found.items()}
+
+    def restore_changes(self, stored: Mapping[str, Changes], *, others: bool = True) -> None:
+        """With `others`, a source that is not named there goes back to how the script set it up."""
+        self._elsewhere = self.stored_ids()
+        self.attributes |= {name: self.sources[name] for name in stored if name in self.sources}
+        packer = Packer(Tracked, self.parameters())
+        self.lost = [name for name, changes in stored.items() if changes and name not in self.attributes]
+        named = {id(self.attributes[name]) for name in stored if name in self.attributes}
+        for name, attributes in self.attributes.items():
+            if name in stored or (others and name in self.sources and id(attributes) not in named):
+                self.lost += attributes.restore(packer.unpack(stored.get(name, {})))
+
+    def structure(self) -> dict[str, str]:
+        return {key: layer for module in self.modules for key, layer in module.structure().items()}
+
+    def restructured(self) -> dict[str, str | None]:
+        """The layers that are not as they were on entering the run, as they are now."""
+        first, now = self._first_structure, self.structure()
+        return {key: now.get(key) for key in first | now if "" != first.get(key) != now.get(key)}
+
+    def of_kind(self, kind: str) -> list[Any]:
+        return [handler.target for handler in self.handlers.values() if handler.kind == kind]
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        named: dict[str, torch.Tensor] = {}
+        for module in self.modules:
+            named |= {f"{module.name}.{key}": parameter for key, parameter in module.parameters().items()}
+        return named | {name: one.target for name, one in self.handlers.items() if isinstance(one, TensorHandler)}
+
+    def capture(self) -> dict[str, Any]:
+        return {
+            "tracked": {name: handler.state() for name, handler in self.handlers.items()},
+            "notes": {name: {"kind": handler.kind, **handler.notes()} for name, handler in self.handlers.items()},
+            "gradients": {
+                name: one.grad for name, one in self._unheld().items() if self.by_hand and one.grad is not None
+            },
+            "attributes": self.changes(),
+            "structure": self.restructured(),
+            "excused": self.excused,
+            "random": rng.capture(),
+        }
+
+    def _unheld(self) -> dict[str, torch.Tensor]:
+        """Parameters that no tracked optimizer has. Their gradients add up, and count if the script uses them later."""
+        held = {
+            id(one) for handler in self.optimizers for group in handler.target.param_groups for one in group["params"]
+        }
+        return {name: one for name, one in self.parameters().items() if id(one) not in held and not is_lazy(one)}
+
+    def strays(self) -> list[str]:
+        """Optimizers that train parameters which no tracked object holds."""
+        if not any(optimizer.loose for optimizer in self.optimizers):
+            return []
+        states = [handler.state() for handler in self.handlers.values() if handler.kind in ("object", "state")]
+        held = {address(leaf) for _, leaf in pytree.leaves(states) if isinstance(leaf, torch.Tensor)}
+        return [one.name for one in self.optimizers if any(address(p) not in held for p in one.loose.values())]
+
+    def expected_optimizer_bytes(self) -> int:
+        """A guess at the state that optimizers make at their first step."""
+        total = 0
+        for optimizer in (handler.target for handler in self.optimizers if not handler.target.state):
+            for group in optimizer.param_groups:
+                copies = bool(group.get("momentum")) if isinstance(optimizer, torch.optim.SGD) else 2
+                total += copies * sum(p.nbytes for p in group["params"] if p.requires_grad and not is_lazy(p))
+        return total
+
+    def differences(self, stored: Mapping[str, Any]) -> list[str]:
+        found = [f"{name}: stored, but not tracked now" for name in stored["tracked"] if name not in self.handlers]
+        for name, handler in self.handlers.items():
+            notes = stored["notes"].get(name)
+            if notes is None:
+                found.append(f"{name}: tracked now, but not stored")
+            elif notes["kind"] != handler.kind:
+                found.append(f"{name}: stored a {notes['kind']}, now a {handler.kind}")
+            else:
+                found += handler.differences(stored["tracked"][name], notes)
+        return found
+
+    def restore(self, stored: Mapping[str, Any], *, entering: bool = False) -> list[Edit]:
+        edits: list[Edit] = []
+        reshaped, changes = self._reshaped(stored), stored.get("attributes", {})
+        facts = {"reshaped": reshaped, "restructured": bool(stored.get("structure"))}
+        # An object of unknown kind has the last word on its own attributes.
+        opaque = {name for name, handler in self.handlers.items() if type(handler) is StateHandler}
+        self.restore_changes({name: changes[name] for name in changes.keys() & opaque}, others=False)
+        for name, handler in self.handlers.items():
+            if (notes := stored["notes"].get(name)) and notes["kind"] == handler.kind:
+                handler.restore(stored["tracked"][name], notes | facts, edits, entering=entering)
+        self.restore_changes(
+            {name: changes[name] for name in changes if name not in opaque}, others="attributes" in stored
+        )
+        for name, parameter in self._unheld().items():
+            restore_gradient(parameter, None if name in reshaped else stored.get("gradients", {}).get(name))
+        torch.clear_autocast_cache()  # it holds casts of the weights that were just replaced
+        self.excused = self.excused | stored["excused"]
+        if not entering:
+            rng.restore(stored["random"])
+        return edits
+
+    def _reshaped(self, stored: Mapping[str, Any]) -> set[str]:
+        """Parameters whose stored optimizer state is of no use, once the user has accepted a changed model."""
+        before = dict(stored["tracked"])
+        for module in self.modules:
+            if stored["notes"].get(module.name, {}).get("kind") == module.kind:
+                before |= {f"{module.name}.{key}": value for key, value in stored["tracked"][module.name].items()}
+        return {name for name, now in self.parameters().items() if not is_lazy(now) and misfit(before.get(name), now)}
+
+    def observe(self, *, outside_loops: bool = False) -> None:
+        for optimizer in self.optimizers:
+            optimizer.observe(outside_loops=outside_loops)
+
+    def _mark(self, handlers: Iterable[StateHandler]) -> dict[str, Any]:
+        marks = {handler.name: (handler.kind, handler.mark()) for handler in handlers}
+        return {"random": rng.capture(), "marks": marks}
+
+    def mark(self) -> dict[str, Any]:
+        """Everything but the weights: what code between two iterators saw, so that it can see it again."""
+        known = [name for name in self.attributes if type(self.handlers.get(name)) is not StateHandler]
+        changes = self.changes(known, copied=True, largest=_IN_A_MARK) if known else {}
+        return self._mark(self.handlers.values()) | {"attributes": changes, "structure": self.restructured()}
+
+    def mark_step(self) -> dict[str, Any]:
+        """The `State`s and generators, which a forward pass may change."""
+        return self._mark(self._undoable)
+
+    def return_to(self, mark: Mapping[str, Any]) -> None:
+        for name, handler in self.handlers.items():
+            kind, held = mark["marks"].get(name, (None, None))
+            if kind == handler.kind and held is not None:
+                handler.return_to(held, [])
+        if "attributes" in mark:
+            self.restore_changes(mark["attributes"])
+        rng.restore(mark["random"])
+
+    def _weights(self) -> list[tuple[str, torch.Tensor, bool]]:
+        return [weight for handler in self.handlers.values() for weight in handler.weights()]
+
+    def flaws(self, finite: Collection[Any] = ()) -> dict[str, str]:
+        """Weights, buffers and optimizer state that are not finite, by name. `finite` has identities to pass over."""
+        self.excuse_new_buffers()
+        found = flaws_among(((name, tensor) for name, tensor, _ in self._weights()), finite)
+        return {name: flaw for name, flaw in found.items() if self.excused.get(name) not in (flaw, "NaN")}
+
+    def excuse_new_buffers(self) -> None:
+        """One that the loop has added may begin as infinite, as an observer's minimum does."""
+        buffers = ((name, one) for module in self.modules for name, one, learnt in module.weights() if not learnt)
+        new = [(name, one) for name, one in buffers if name not in self._known_weights]
+        self._known_weights.update(name for name, _ in new)
+        self.excused |= {name: flaw for name, flaw in flaws_among(new).items() if flaw != "NaN"}
+
+    def excuse_present_flaws(self) -> None:
+        learnt = {name for name, _, is_learnt in self._weights() if is_learnt}
+        self.excused |= {name: flaw for name, flaw in self.flaws().items() if flaw != "NaN" or name not in learnt}
+
+    def close(self) -> None:
+        for handler in self.handlers.values():
+            handler.close()
+        with suppress(RuntimeError):  # the device may be ruined
+            for attributes in self.attributes.values():
+                attributes.close()

@@ -1,0 +1,68 @@
+"""The standby's own end: it imports torch, and then forks a trainer each time that it is asked."""
+
+from __future__ import annotations
+
+import json
+import os
+import runpy
+import socket
+import sys
+from importlib import import_module
+
+from onward.rundir.heartbeat import import_facts
+
+_LARGEST_ENVIRONMENT = 1 << 22
+
+
+def _holds_a_gpu() -> bool:
+    """If an import has started the driver, a forked trainer would see no GPU, and might train on the CPU."""
+    opened = (os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
+    return any(path.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dxg", "/dev/dri")) for path in opened)
+
+
+def serve(working_folder: str) -> None:
+    line, arguments = socket.socket(fileno=int(sys.argv[1])), sys.argv[2:]
+    # By name, since the supervisor itself must not depend on them. Any optimizer imports the second.
+    torch, _, numpy, _ = map(import_module, ("torch", "torch._dynamo", "numpy.random", "onward.run"))
+    line.send(json.dumps(None if _holds_a_gpu() else import_facts(torch.__file__ or "")).encode())
+    while True:
+        message, descriptors, _, _ = socket.recv_fds(line, _LARGEST_ENVIRONMENT, 2)
+        if not message:
+            os._exit(0)
+        if not (pid := os.fork()):
+            break
+        for descriptor in descriptors:
+            os.close(descriptor)
+        line.send(b"%d" % pid)
+        line.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    line.close()
+    os.setsid()
+    for target, descriptor in enumerate(descriptors, 1):
+        os.dup2(descriptor, target)
+        os.close(descriptor)
+    sys.stdout.reconfigure(line_buffering=os.isatty(1))  # type: ignore[union-attr]
+    os.environ.update(json.loads(message))
+    numpy.seed()  # as in a new process
+    torch.seed()
+    _run(arguments, working_folder)
+
+
+def _run(arguments: list[str], working_folder: str) -> None:
+    as_module = arguments[0] == "-m"
+    sys.path.insert(
+        0, os.path.abspath(working_folder) if as_module else os.path.dirname(os.path.realpath(arguments[0]))
+    )
+    sys.argv = arguments[as_module:]
+    main = sys.modules["__main__"]
+    try:
+        if as_module:
+            runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]
+        else:  # in `__main__` itself, whose globals must outlive the script for its threads and `atexit`
+            main.__file__ = os.path.abspath(arguments[0])
+            with open(main.__file__, "rb") as file:
+                code = compile(file.read(), main.__file__, "exec", dont_inherit=True)
+            exec(code, vars(main))
+    except Exception as error:
+        trace = error.__traceback__ and error.__traceback__.tb_next
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        raise SystemExit(1) from None

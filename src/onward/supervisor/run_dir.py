@@ -1,0 +1,123 @@
+"""The run's folder, as the supervisor sees it: often unknown until the trainer has entered its `Run`."""
+
+from __future__ import annotations
+
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from onward.errors import UsageError
+from onward.rundir import checkpoint_index, jsonl
+from onward.rundir.journal import Journal, say
+from onward.rundir.layout import Folder, Lock, make_folder
+from onward.supervisor.notify import Notifier
+from onward.supervisor.options import Options
+from onward.supervisor.output import Log
+
+
+class RunDir:
+    def __init__(self, command: list[str], options: Options, notifier: Notifier) -> None:
+        self.log = Log()
+        self.folder: Folder | None = None
+        self._options, self._notifier = options, notifier
+        script = next((word for word in command if word.endswith((".py", ".sh"))), command[0])
+        self._default = Path("runs", Path(script).stem).absolute()
+        self._made_here = False
+        self._signs_of_life: set[bytes] = set()
+        self._journal: Journal | None = None
+        self._lock: Lock | None = None
+        node = socket.gethostname() if options.node_rank is None else options.node_rank
+        self._suffix = f"-{node}" if options.nnodes > 1 else ""
+
+    def move_to(self, path: Path, *, exclusive: bool = False) -> None:
+        if self.folder is not None and self.folder.path == path:
+            return
+        left = self.folder if self._made_here else None
+        self.close()
+        self.folder, self._made_here = Folder(path), not path.exists()
+        self._journal = Journal(self.folder)
+        try:
+            make_folder(path)
+            if self._options.nnodes == 1 or not self.folder.in_use():
+                self._lock = Lock(self.folder.supervisor_lock)
+                self._lock.acquire()
+        except OSError as error:
+            if exclusive:
+                raise UsageError(f"{path} cannot be made a run's folder: {error.strerror}. Choose another.") from None
+        except UsageError:
+            if exclusive and self._options.nnodes == 1:
+                raise
+        self.log.keep_at(path / f"output{self._suffix}.log")
+        if left is not None:
+            self._remove(left)
+
+    def _remove(self, folder: Folder) -> None:
+        if not folder.journal.exists():
+            with suppress(OSError):
+                for file in (folder.path / f"output{self._suffix}.log", folder.supervisor_lock):
+                    file.unlink(missing_ok=True)
+                folder.path.rmdir()
+                if folder.path == self._default:
+                    folder.path.parent.rmdir()
+
+    def leave_no_trace(self) -> None:
+        """A mistyped command should not leave a folder behind."""
+        if self.folder is not None and self._made_here:
+            self._remove(self.folder)
+
+    def settle_for_default(self) -> None:
+        """For a script that has not named a folder, and may never."""
+        if self.folder is None:
+            self.move_to(self._default)
+            say(f"The output is kept in {self._default}. Choose another folder with --dir.")
+
+    def record(self, event: str, message: str = "", *, aloud: bool = True, **facts: Any) -> None:
+        self.settle_for_default()
+        assert self._journal is not None
+        self._journal.listeners = [self.tell]
+        self._journal.record(event, message, aloud=aloud, **facts)
+        if message and aloud:
+            self.log.write(f"onward: {message}\n".encode(errors="replace"))
+
+    def tell(self, event: dict[str, Any]) -> None:
+        self._notifier.tell({**event, "directory": self.folder and str(self.folder.path)})
+
+    def newest_checkpoint(self) -> checkpoint_index.Checkpoint | None:
+        with suppress(OSError):
+            return max(checkpoint_index.find(self.folder), default=None) if self.folder else None
+        return None
+
+    def last_save(self) -> dict[str, Any]:
+        events = jsonl.read_backward(self.folder.journal) if self.folder else ()
+        with suppress(OSError):
+            return next((event for _, event in events if event.get("event") == "saved"), {})
+        return {}
+
+    def verdict_elsewhere(self, since: float) -> dict[str, Any] | None:
+        """What another machine met that no restart will mend."""
+        for _, event in jsonl.read_backward(self.folder.journal) if self.folder else ():
+            if event.get("time", 0) < since or event.get("event") in ("started", "resumed"):
+                break
+            if event.get("event") == "halted" or event.get("kind") in ("bug", "usage"):
+                return event
+        return None
+
+    def others_at_work(self, *, working: bool) -> bool:
+        """Ranks here may be waiting for one that validates on another machine."""
+        if self.folder is None or not self._suffix:
+            return False
+        own, before = self.folder.path / f".alive{self._suffix}", self._signs_of_life
+        with suppress(OSError):
+            if working:
+                own.write_text(str(time.time()))
+            self._signs_of_life = {file.read_bytes() for file in self.folder.path.glob(".alive-*") if file != own}
+        return self._signs_of_life != before
+
+    def close(self) -> None:
+        if self._journal is not None:
+            self._journal.close()
+        if self._lock is not None:
+            self._lock.release()
+        self._journal = self._lock = None

@@ -1,0 +1,75 @@
+"""Digests of tensors and of nested values, to tell by their bytes whether two are the same."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.nn.parameter import is_lazy
+
+from onward.utils import pytree
+
+_SAMPLED = 256
+_AS_INTEGERS = {
+    dtype: torch.int16 if dtype.itemsize == 2 else torch.int8 if dtype.itemsize == 1 else torch.int32
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and (dtype.itemsize < 4 or dtype is torch.complex32)
+}
+"""NumPy lacks most of the narrow types."""
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """A view of a tensor on the host. `Tensor.numpy` would forbid resizing it for good, which observers do."""
+    return np.from_dlpack(tensor.detach())
+
+
+def _bytes_of(tensor: torch.Tensor) -> Any:
+    if is_lazy(tensor) or tensor.is_meta or tensor.is_nested or not tensor.numel():
+        return b""
+    values = tensor.detach()
+    values = values.int_repr() if values.is_quantized else values.to_dense()
+    flat = values.cpu().resolve_conj().resolve_neg().contiguous()
+    return as_array(flat.as_strided([flat.numel()], [1]).view(torch.uint8)).data
+
+
+def update(digest: Any, leaf: Any) -> None:
+    """Adds a tensor, an array or a built-in value to an xxhash digest. Other objects count by their type alone."""
+    if isinstance(leaf, torch.Tensor):
+        for plain in pytree.plain_tensors(leaf):
+            digest.update(b"" if is_lazy(plain) or plain.is_nested else f"{plain.dtype}{tuple(plain.shape)}".encode())
+            digest.update(_bytes_of(plain))
+    elif isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
+        digest.update(f"{leaf.dtype}{leaf.shape}".encode())
+        digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data if leaf.nbytes else b"")
+    elif isinstance(leaf, set | frozenset):
+        digest.update(ascii(sorted(map(ascii, leaf))).encode())
+    else:
+        digest.update(ascii(leaf if isinstance(leaf, pytree.SCALARS) else type(leaf).__name__).encode())
+
+
+def of(value: Any) -> str:
+    """A digest of every byte of a value and of all that it contains."""
+    digest = xxhash.xxh3_128()
+    for _, leaf in pytree.leaves(value):
+        update(digest, leaf)
+    return digest.hexdigest()
+
+
+def sampled(value: Any) -> int:
+    """A digest of a few hundred elements of each array on the host. A difference is proof, and a match is not."""
+    digest, others, arrays = xxhash.xxh3_64(), [], 0
+    for _, leaf in pytree.leaves(getattr(value, "__dict__", None) or value if not pytree.is_data(value) else value):
+        if type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.is_cpu and leaf.layout == torch.strided:
+            if leaf.is_nested or leaf.is_quantized:
+                continue
+            leaf = leaf.detach().resolve_conj().resolve_neg()
+            leaf = as_array(leaf.view(_AS_INTEGERS.get(leaf.dtype, leaf.dtype)))
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            digest.update(leaf.flat[:: leaf.size // _SAMPLED | 1].tobytes())
+            arrays += 1
+        elif type(leaf) in pytree.ATOMS:
+            others.append(leaf)
+    # Beside arrays, text and numbers are mostly paths and times, which may differ from one attempt to the next.
+    return digest.intdigest() if arrays else xxhash.xxh3_64_intdigest(ascii(others).encode())
