@@ -268,6 +268,20 @@ def test_an_object_whose_state_dict_forgets_a_count(tmp_path):
     assert_resumes_exactly(tmp_path, script)
 
 
+def test_a_rollback_to_before_a_lazy_layers_first_pass_draws_its_weights_again(tmp_path):
+    def script(name, pending):
+        def spoil(run):
+            if pending and pending.pop():
+                next(model.parameters()).data.fill_(torch.nan)
+
+        model = small_model(nn.LazyLinear(6), nn.LazyBatchNorm1d())
+        fit(tmp_path / name, model, body=spoil)
+        return model.state_dict()
+
+    assert_equal(script("spoilt", [True]), script("calm", []))
+    assert events(tmp_path / "spoilt", "rolled_back")[0]["to"] == 0
+
+
 def test_a_lazy_layer_has_its_real_class_after_a_resume(tmp_path):
     def script(directory, stop):
         model = small_model(nn.LazyLinear(6), nn.LazyBatchNorm1d())

@@ -13,8 +13,8 @@ from training import Noisy, assert_equal, assert_same_run, crash_at, crashed, ev
 
 import onward
 from onward import Policy
-from onward.guard import rollback_log
-from onward.guard.rollback_log import Divergence
+from onward.rundir import rollback_log
+from onward.rundir.rollback_log import Divergence
 
 
 def spoiling(step, *, once=False, factor=math.nan):

@@ -198,7 +198,7 @@ def fill(disk):
 def at(step, action):
     def hook(run):
         if run.position.step == step:
-            run._attempt.keeper.writer.wait()
+            run._driver.session.checkpoints.wait()
             action()
 
     return hook

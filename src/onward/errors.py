@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import signal
 import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+"""The signals at which a run saves and stops."""
 
 
 class Explained(Exception):
@@ -11,20 +18,21 @@ class Explained(Exception):
 
     exit_code = 1
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
-        if not isinstance(sys.excepthook, _PlainExit):
-            sys.excepthook = _PlainExit()
-
 
 class Halt(Explained):
-    """Going on would be wrong. The run keeps its state; the message gives the cause and what to do. Exit code 3."""
+    """Going on would be wrong. The run keeps its state, and the message gives the cause and what to do.
+
+    If it leaves a `Run` and is not caught, the program prints the message and exits with code 3.
+    """
 
     exit_code = 3
 
 
 class UsageError(Explained, ValueError):
-    """An argument or an input file cannot be used. The message names it and the fix. Exit code 2."""
+    """An argument or an input file cannot be used. The message names it and the fix.
+
+    If it leaves one of Onward's functions and is not caught, the program prints the message and exits with code 2.
+    """
 
     exit_code = 2
 
@@ -39,8 +47,19 @@ class Stopped(SystemExit):
 
 
 class _PlainExit:
+    """An exception hook that is in place only while an error that has left Onward is alive."""
+
     def __init__(self) -> None:
-        self._previous = sys.excepthook
+        self._previous, self._errors = sys.excepthook, 0
+
+    def hold(self, error: BaseException) -> None:
+        sys.excepthook, self._errors = self, self._errors + 1
+        weakref.finalize(error, self._release)
+
+    def _release(self) -> None:
+        self._errors -= 1
+        if not self._errors and sys.excepthook is self:
+            sys.excepthook = self._previous
 
     def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if not isinstance(error, Explained) or hasattr(sys, "ps1") or sys.flags.inspect:
@@ -52,7 +71,23 @@ class _PlainExit:
             raise SystemExit(error.exit_code)
 
 
+def exit_plainly(error: BaseException | None) -> None:
+    """Sees that an `Explained` error, if nobody catches it, ends the program with its message and its exit code."""
+    if isinstance(error, Explained):
+        (sys.excepthook if isinstance(sys.excepthook, _PlainExit) else _PlainExit()).hold(error)
+
+
+@contextmanager
+def entry_point() -> Iterator[None]:
+    """Decorates a public function, so that its errors go through `exit_plainly`."""
+    try:
+        yield
+    except Explained as error:
+        exit_plainly(error)
+        raise
+
+
 def one_line(error: BaseException) -> str:
-    """An exception as it fits into a message."""
+    """Words an exception so that it fits into a message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -5,44 +5,48 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from onward.errors import UsageError
+from onward.errors import UsageError, entry_point
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """How much trouble a run absorbs before it halts. Times are in seconds."""
+    """The budgets that say how many faults a run absorbs before it halts. Times are in seconds.
+
+    Args:
+        strict: Halt at the first bad step, bad load or divergence, after finding its cause.
+        quarantine_share: The share of a dataset that may be set aside.
+        quarantine_min: The number of samples that may be set aside, however small the dataset is.
+        transients: How many faults that go away on a retry are allowed within `calm_steps`.
+        skips: How many steps in a row may go unapplied before the model counts as diverged.
+        rollbacks: How many rollbacks may follow one another with fewer than `calm_steps` between them.
+        calm_steps: The number of healthy steps after which earlier faults no longer count.
+        spikes: What a finite loss spike leads to: "report", "skip", "rollback" or "ignore".
+        spike_deviations: How many mean deviations above its running mean a loss must be to count as a spike.
+        min_scale: Gradients that overflow even at this loss scale are a fault, not a `GradScaler`'s ordinary overflow.
+        load_timeout: When a loader worker counts as hung. By default it is the loader's `timeout`, or else is learned.
+        outage_wait: How long to wait while no sample loads.
+        disk_wait: How long a finished run waits for room for its last checkpoint.
+        stop_wait: How long a run that a signal has stopped waits for room.
+        rank_wait: How long the ranks wait for one that is idle or does not answer. One that computes may take any time.
+    """
 
     strict: bool = False
-    """Halt at the first bad step, bad load or divergence, after finding its cause."""
     quarantine_share: float = 0.01
-    """The share of a dataset that may be set aside..."""
     quarantine_min: int = 10
-    """...and the number that may be, however small the dataset."""
     transients: int = 20
-    """Faults that went away on a retry, within `calm_steps`."""
     skips: int = 5
-    """Steps in a row that may go unapplied before the model counts as diverged."""
     rollbacks: int = 3
-    """Rollbacks that may follow one another with fewer than `calm_steps` between them."""
     calm_steps: int = 1000
-    """Healthy steps after which earlier trouble no longer counts."""
     spikes: Literal["report", "skip", "rollback", "ignore"] = "report"
-    """What a finite loss spike leads to."""
     spike_deviations: float = 12.0
-    """How many mean deviations above its running mean a loss must be to count as a spike."""
     min_scale: float = 2.0**-8
-    """Gradients that overflow even at this loss scale are a fault, not a `GradScaler`'s ordinary overflow."""
     load_timeout: float | None = None
-    """When a loader worker counts as hung. By default the loader's `timeout`, else learned from its pace."""
     outage_wait: float = 1800.0
-    """How long to wait while no sample loads."""
     disk_wait: float = 86400.0
-    """How long a finished run waits for room for its last checkpoint."""
     stop_wait: float = 20.0
-    """How long a run that a signal stopped waits for room."""
     rank_wait: float = 1800.0
-    """How long the ranks wait for one that is idle or does not answer. One that computes may take any time."""
 
+    @entry_point()
     def __post_init__(self) -> None:
         if self.spikes not in ("report", "skip", "rollback", "ignore"):
             raise UsageError(f"Policy(spikes={self.spikes!r}): choose 'report', 'skip', 'rollback' or 'ignore'.")
@@ -54,4 +58,5 @@ class Policy:
                 raise UsageError(f"Policy({field.name}={value!r}): give a number that is 0 or more.")
 
     def quarantine_budget(self, dataset_size: int) -> int:
+        """Returns how many samples may be set aside from a dataset of `dataset_size` samples."""
         return max(self.quarantine_min, int(self.quarantine_share * dataset_size))

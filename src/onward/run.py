@@ -1,33 +1,56 @@
-"""`Run`, the front door."""
+"""`Run`, which protects a training loop of the user's own."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from pathlib import Path
+from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
-from onward.checkpoint.save_policy import SavePolicy
+from onward.checkpoint.save_policy import SaveReason
+from onward.context.settings import Settings, whole_number
 from onward.core.run_state import Position
-from onward.core.session import Session
-from onward.core.settings import Best, Settings, accepted, config_of, whole_number
-from onward.errors import UsageError
-from onward.guard.forward_backward import Reduction
+from onward.errors import UsageError, entry_point, exit_plainly
 from onward.guard.micro_batch import Split
-from onward.guard.step import Clip, Step
+from onward.guard.step import Step
+from onward.loop.driver import LoopDriver
+from onward.loop.executor import Clip, LossFunctionExecutor, Reduction
 from onward.policy import Policy
-from onward.rundir import naming
 from onward.rundir.trackers import Callback
 
 
 class Run:
     """A training run that lives in a folder. Entering it resumes it, if the folder has a checkpoint.
 
-    The result is bit for bit an unbroken run's, provided that all state which training changes is in `tracked` and
-    that batches come from `batches` or `steps`. docs/library.md describes each argument.
+        with onward.Run("runs/mine", dict(model=model, optimizer=optimizer)) as run:
+            for epoch in run.epochs(10):
+                for batch in run.batches(loader):
+                    run.step(loss_fn, batch)
+                run.log(val_error=evaluate(model))
+
+    However often it is killed, it ends with the weights of an unbroken run, provided that all state which training
+    changes is in `tracked` and that batches come from `batches` or `steps`. Where it cannot, it says so.
+
+    Args:
+        directory: The run's folder. `ONWARD_DIR` overrides it, and the attribute `directory` is the one in use.
+        tracked: Names for everything that training changes: objects with `state_dict` and `load_state_dict`, tensors,
+            generators, or a pair of functions that get and set a state. The global random states are always tracked.
+        every: The steps (500) or the time ("5min") between checkpoints. "auto" spends about 0.5% of the time on them.
+        keep: How many checkpoints to keep: the newest two, and the rest spread in age.
+        keep_every: Also keep a checkpoint for good at each multiple of this step.
+        best: Also keep the state at which a logged metric was best, as in "min:val_error" or "max:accuracy".
+        spare: A folder on another disk, for when the first refuses a checkpoint.
+        config: A mapping to store, such as `vars(args)`. Changes are announced at a resume.
+        seed: The seed of the data's order and augmentation. By default it is `torch.initial_seed()` at the first start.
+        policy: How many faults the run absorbs before it halts.
+        accept: "data", "model" or both, to go on though that has changed since the checkpoint.
+        progress: Whether to show a live bar on a terminal, and a line now and then in a log.
+        tensorboard: Whether to write TensorBoard's event files into the run's folder.
+        callbacks: Functions that get each journal event and each record of metrics, as a dict.
     """
 
+    @entry_point()
     def __init__(
         self,
         directory: str | os.PathLike[str],
@@ -46,70 +69,75 @@ class Run:
         tensorboard: bool = False,
         callbacks: Iterable[Callback] = (),
     ) -> None:
-        self._tracked = tracked
-        self._settings = Settings(
-            asked=naming.absolute(directory),
-            save_policy=SavePolicy.parse(every),
-            keep=whole_number(keep, "keep", 1),
-            keep_every=None if keep_every is None else whole_number(keep_every, "keep_every", 1),
-            best=None if best is None else Best.parse(best),
-            spare=None if spare is None else Path(spare).expanduser().absolute(),
-            config=config_of(config),
-            seed=None if seed is None else whole_number(seed, "seed", 0),
-            policy=policy,
-            accept=accepted(accept),
-            progress=progress,
-            tensorboard=tensorboard,
-            callbacks=tuple(callbacks),
+        self._tracked, self._progress = tracked, progress
+        self._settings = Settings.parse(
+            directory, every, keep, spare, policy, config, keep_every, best, seed, accept, tensorboard, callbacks
         )
-        self.directory = naming.claim(directory, self._settings.config)
-        self._latest: Session | None = None
+        self.directory = self._settings.directory
+        self._latest: LoopDriver | None = None
         self._open = False
 
+    @entry_point()
     def __enter__(self) -> Run:
-        self._latest = Session(self.directory, self._tracked, self._settings, lambda value: value is self)
+        """Locks the folder, and loads its newest whole checkpoint into the tracked objects."""
+        settings = replace(self._settings, directory=self.directory)
+        self._latest = LoopDriver(settings, self._tracked, lambda value: value is self, progress=self._progress)
         self._open = True
         return self
 
+    @entry_point()
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        attempt, self._open = self._attempt, False
-        attempt.leave(error)
+        """Waits for the last checkpoint, records how the run ended, and puts back what the run has patched."""
+        driver, self._open = self._driver, False
+        driver.close(error)
+        exit_plainly(error)
 
     @property
-    def _attempt(self) -> Session:
+    def _driver(self) -> LoopDriver:
         if self._latest is None or not self._open:
-            raise UsageError("A Run works only inside its block: `with onward.Run(...) as run:`.")
+            exit_plainly(error := UsageError("A Run works only inside its block: `with onward.Run(...) as run:`."))
+            raise error
         return self._latest
 
     @property
     def position(self) -> Position:
         """The present `step`, `epoch` and `batch`. Use it where `enumerate` would restart at 0 after a resume."""
-        return (self._latest or self._attempt).keeper.cursor.position
+        return (self._latest or self._driver).session.position.public
 
     @property
     def resumed(self) -> bool:
-        return (self._latest or self._attempt).resumed
+        """Whether this attempt started from a checkpoint."""
+        return (self._latest or self._driver).session.resumed
 
     @property
     def rolling_back(self) -> bool:
-        """Whether the present epoch is being abandoned. Its tail may skip validation: nothing of it is kept."""
-        return (self._latest or self._attempt).rolling_back
+        """Whether the present epoch is being abandoned. Its tail may skip validation, since nothing of it is kept."""
+        return (self._latest or self._driver).abandoning
 
     def epochs(self, n: int) -> Iterator[int]:
-        """Yields the epoch numbers still to do, from 0. `break` finishes the run."""
-        return self._attempt.iterators.epochs(whole_number(n, "The number of epochs", 0))
+        """Yields the numbers of the epochs that are still to do, from 0 up to `n`. A `break` finishes the run."""
+        return self._driver.epochs(whole_number(n, "The number of epochs", 0))
 
     def batches(self, source: Any, *, group: int = 1) -> Iterator[Any]:
-        """Yields this epoch's remaining batches, or lists of `group` of them. Each is one step."""
-        return self._attempt.iterators.batches(source, whole_number(group, "group", 1))
+        """Yields this epoch's remaining batches. Each is one step, and checkpoints are taken between them.
+
+        Args:
+            source: A `DataLoader`, a sequence of batches, or any other iterable that starts afresh in each epoch.
+            group: If it is above 1, lists of so many batches are yielded, over which `step` accumulates gradients.
+        """
+        return self._driver.batches(source, whole_number(group, "group", 1))
 
     def steps(self, source: Any, n: int, *, group: int = 1) -> Iterator[Any]:
-        """As `batches`, but cycles through the source until step `n`. The source may be a function of the step."""
-        return self._attempt.iterators.steps(
-            source, whole_number(n, "The number of steps", 0), whole_number(group, "group", 1)
-        )
+        """Yields batches for a loop that counts steps, and cycles through the source as often as that takes.
+
+        Args:
+            source: Anything that `batches` takes, or a function from the step to its batch.
+            n: The step at which the loop ends.
+            group: If it is above 1, lists of so many batches are yielded, over which `step` accumulates gradients.
+        """
+        return self._driver.steps(source, whole_number(n, "The number of steps", 0), whole_number(group, "group", 1))
 
     def step(
         self,
@@ -123,19 +151,30 @@ class Run:
     ) -> Step:
         """Zeroes the gradients, backpropagates `loss_fn(batch)`, checks, clips and steps the optimizer.
 
-        A bad step is undone and examined, so `loss_fn` may be called more than once, also with other batches. It must
-        take its data from its argument, leave that unchanged, and change only buffers, generators and `State`s.
+        A bad step is undone and examined. Its bad samples are set aside, or the run rolls back.
+
+        Args:
+            loss_fn: Returns a batch's loss, or `(loss, aux)`. It may be called more than once, also with other batches.
+                So it must take its data from its argument, leave that unchanged, and change only what is tracked.
+            batch: What `batches` or `steps` has just yielded.
+            clip: The largest gradient norm, or a function that gets the list of parameters and clips them.
+            reduction: How the batches of a group or the pieces of a batch add up: "mean", "sum", or a function that
+                gives a piece's weight, such as its count of tokens.
+            split: A function from a batch to a list of smaller ones, for batches that Onward cannot take apart.
+            optimizer: The optimizer to step, or its name, if several are tracked.
+
+        Returns:
+            The loss, `aux`, the gradients' norm, and whether the update was applied.
         """
-        attempt = self._attempt
-        if not attempt.passes.in_body:
+        driver = self._driver
+        if not driver.session.in_step:
             raise UsageError("run.step belongs inside a loop over run.batches or run.steps.")
-        attempt.keeper.untracked.variables.check_optimizers()
-        if attempt.saboteur is not None:
-            loss_fn = attempt.saboteur.tampered(loss_fn)
-        return attempt.guard.step(loss_fn, batch, clip, reduction, split, optimizer)
+        driver.state.untracked.variables.check_optimizers()
+        executor = LossFunctionExecutor(driver.session.context.tracked, loss_fn, clip, reduction, optimizer)
+        return driver.session.step(executor, batch, split)
 
     def log(self, /, **metrics: Any) -> None:
-        """Records numbers at this step. A replayed step replaces its record."""
+        """Records `metrics`, which are numbers or tensors of one element, at this step. A replay replaces them."""
         values = {}
         for name, value in metrics.items():
             try:
@@ -145,10 +184,9 @@ class Run:
                 raise UsageError(
                     f"run.log({name}=...) got a {type(value).__name__}. It takes single numbers."
                 ) from None
-        self._attempt.log(values)
+        self._driver.log(values)
 
     def save(self) -> None:
-        """Asks for a checkpoint at the next safe point."""
-        keeper = self._attempt.keeper
-        if keeper.target is None:
-            keeper.request = keeper.request or "requested"
+        """Asks for a checkpoint at the next safe point, which is between two batches or two epochs."""
+        if (session := self._driver.session).pending is None:
+            session.request_save(SaveReason.REQUESTED)

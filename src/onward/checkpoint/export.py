@@ -9,6 +9,7 @@ import torch
 
 from onward.checkpoint import loading, tensor_file
 from onward.errors import UsageError
+from onward.state.serialization import DTYPE_CODES
 from onward.utils import units
 from onward.utils.atomic_write import replacing
 
@@ -29,7 +30,7 @@ def export_weights(source: Path, out: Path, which: str, name: str | None) -> str
     weights = stored.state["tracked"][name]
     if out.suffix == ".safetensors":
         for key, value in weights.items():
-            if not isinstance(value, torch.Tensor) or value.is_sparse or value.dtype not in tensor_file.DTYPE_CODES:
+            if not isinstance(value, torch.Tensor) or value.is_sparse or value.dtype not in DTYPE_CODES:
                 raise UsageError(f"{name}.{key} is nothing that safetensors can hold. Export to a .pt file.")
         data = tensor_file.blocks(weights)
     else:

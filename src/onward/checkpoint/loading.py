@@ -15,14 +15,14 @@ import safetensors.torch
 import torch
 
 from onward.checkpoint.snapshot import part_name
-from onward.errors import Halt, UsageError, one_line
+from onward.errors import Halt, UsageError, entry_point, one_line
 from onward.rundir import checkpoint_index, naming
 from onward.rundir.checkpoint_index import Checkpoint, Damaged, Manifest
-from onward.rundir.journal import say
 from onward.rundir.layout import Folder
 from onward.state import rng
 from onward.state.serialization import Decoder
 from onward.utils import units
+from onward.utils.log import say
 
 OPEN_RUNS: dict[str, Callable[[str | int], Callable[[int], None]]] = {}
 """For each folder that this process trains into, a function that finishes its saves before it is read."""
@@ -65,7 +65,7 @@ def read(path: Path, *, rank: int = 0, world: int | None = None) -> LoadedCheckp
             f"{path} is whole, but could not be decoded ({one_line(error)}). Nothing was changed. Try again, with "
             "the packages that wrote it."
         ) from None
-    if rank >= stored_world and "run" in state:
+    if rank >= stored_world and "entry_random" in state.get("run", ()):
         _give_own_random_state(state, rank)
     return LoadedCheckpoint(Checkpoint(manifest.step, 0, path), manifest, state)
 
@@ -133,11 +133,16 @@ class Loaded(dict[str, Any]):
         return OrderedDict, (), None, None, iter(self.items())
 
 
+@entry_point()
 def load(path: str | os.PathLike[str], which: str | int = "latest") -> Loaded:
-    """The tracked state of a run, a checkpoint or a reproduction, as state dicts by name, on the CPU.
+    """Returns the tracked state of a run as state dicts by name, on the CPU.
 
-    `which` is "latest", "best" or a step. A damaged checkpoint is passed over with a message. The result also has
-    the attributes `step` and `config`. Inside a run, it first waits for what that run is saving.
+    The result also has the attributes `step` and `config`. A damaged checkpoint is passed over with a message. Inside
+    a run, this first waits for what that run is saving.
+
+    Args:
+        path: The folder of a run, of one checkpoint, or of a reproduction.
+        which: The checkpoint to take from a run's folder: "latest", "best" or a step.
     """
     path = naming.stand_in_for(path)
     before_reading = OPEN_RUNS.get(os.path.realpath(path))

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
-
-import torch
 
 from onward.checkpoint import loading
 from onward.checkpoint.loading import LoadedCheckpoint
@@ -82,18 +78,11 @@ def pass_over(damage: Damage, instead: Checkpoint, journal: Journal, comm: Commu
             checkpoint_index.set_aside(checkpoint.path)
 
 
-def machine(devices: Sequence[torch.device], world: int, *, compiled: bool) -> dict[str, Any]:
-    """What the last bits of a result depend on."""
-    kinds = {torch.cuda.get_device_name(device) if device.type == "cuda" else device.type for device in set(devices)}
-    facts = {
-        "the torch version": str(torch.__version__),
-        "the device": ", ".join(sorted(kinds)),
-        "the number of ranks": world,
-        "torch.compile": "on" if compiled else "off",
-        "the precision of float32 products": torch.backends.cuda.matmul.fp32_precision if "cpu" not in kinds else None,
-        "use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
-    }
-    if kinds <= {"cpu"}:
-        facts["the thread count"] = torch.get_num_threads()
-        facts["the processor"] = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    return facts
+def to_roll_back(
+    folder: Folder, comm: Communicator, loop: int, onset: int, step: int
+) -> tuple[LoadedCheckpoint | None, Damage]:
+    """Returns the newest whole checkpoint of this loop from before `onset`, or else the oldest up to `step`."""
+    listed = checkpoint_index.readable(folder) if comm.is_main else []
+    usable = comm.broadcast([one for one, manifest in listed if manifest.loop == loop])
+    earlier, later = [one for one in usable if one.step <= onset], [one for one in usable if onset < one.step <= step]
+    return first_whole(earlier[::-1] + later, comm)

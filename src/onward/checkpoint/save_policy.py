@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 
 from onward.errors import UsageError
@@ -9,12 +10,26 @@ from onward.utils import units
 
 _SHARE_OF_TIME = 0.005
 """Half of the 1% that Onward may cost; the checks of each step get the rest."""
+_REASONS = ("", "signal", "halt", "cadence", "milestone", "crash", "requested", "best", "changed", "start", "end")
 _SHORTEST = 5.0
 _LONGEST_RETRY = 60.0
 
 
+class SaveReason(enum.IntEnum):
+    """Why a checkpoint is taken. Of several reasons, the highest is recorded."""
+
+    NONE, SIGNAL, HALT, CADENCE, MILESTONE, CRASH, REQUESTED, BEST, CHANGED, START, END = range(11)
+
+    @property
+    def stored(self) -> str:
+        """The word for it in a manifest."""
+        return _REASONS[self]
+
+
 @dataclass(frozen=True)
 class LastSave:
+    """When the last snapshot was taken, and what it cost."""
+
     step: int = -1
     at: float = 0.0
     stall: float = 0.0
@@ -29,6 +44,8 @@ def retry_delay(failures: int) -> float:
 
 @dataclass(frozen=True)
 class SavePolicy:
+    """Saves every so many steps, every so many seconds, or with neither as often as is cheap."""
+
     steps: int | None = None
     seconds: float | None = None
 

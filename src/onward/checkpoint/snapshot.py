@@ -30,6 +30,8 @@ def _unlike_first_rank(encoder: Encoder, comm: Communicator) -> dict[str, torch.
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The files of one rank's part of a checkpoint, and the manifest that will list them."""
+
     manifest: Manifest
     files: dict[str, tensor_file.Contents]
     live: bool = False
@@ -45,10 +47,12 @@ class Snapshot:
         live: bool = False,
         staging: Staging | None = None,
     ) -> Snapshot:
-        """With `ranks`, all of them call this together, and a tensor that equals rank 0's is left to rank 0."""
+        """Copies the state on all ranks of `comm`, and leaves to rank 0 each tensor that equals its own."""
+        if comm is not None and comm.rank >= manifest.world:  # the first rank's part stands for all
+            return cls(manifest, {}, live)
         encoder = Encoder()
         text = json.dumps({"tree": encoder.encode(state), "offsets": encoder.offsets}, separators=(",", ":"))
-        own = encoder.tensors if comm is None or comm.world == 1 else _unlike_first_rank(encoder, comm)
+        own = encoder.tensors if comm is None or manifest.world == 1 else _unlike_first_rank(encoder, comm)
         part, tensors = part_name(comm.rank if comm else 0), tensor_file.blocks(own)
         return cls(
             manifest,
@@ -62,6 +66,11 @@ class Snapshot:
     @property
     def step(self) -> int:
         return self.manifest.step
+
+    @property
+    def finite(self) -> set[Any]:
+        """The identities of the live tensors that need no second look for NaNs."""
+        return {identity for contents in self.files.values() for identity in contents.finite}
 
     @property
     def byte_count(self) -> int:

@@ -8,7 +8,6 @@ import sys
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import torch
@@ -43,8 +42,6 @@ class Staging:
     def __init__(self) -> None:
         self._spare: list[_Block] = []
         self._memory = Memory()
-        self.finite: set[tuple[Any, ...]] = set()
-        """The identities of tensors that the last copy found finite, while they were in the processor's cache."""
         self._device_to_host = DeviceToHost()
 
     @property
@@ -55,12 +52,12 @@ class Staging:
         """The same bytes, whatever happens to the tensors afterwards."""
         tensors = contents.tensors
         whole = self._lend(sum(tensor.nbytes for tensor in tensors), pinned=any(one.is_cuda for one in tensors))
-        places, self.finite = _places(whole, tensors), set()
+        places, finite = _places(whole, tensors), set()
         for place, tensor in zip(places, tensors, strict=True):
             if not tensor.is_cuda and _copy_and_check(place, tensor):
-                self.finite.add(identity(tensor))
+                finite.add(identity(tensor))
         wait = self._device_to_host.start([pair for pair in zip(places, tensors, strict=True) if pair[1].is_cuda])
-        return Contents(contents.head, [whole] if tensors else [], wait)
+        return Contents(contents.head, [whole] if tensors else [], wait, finite)
 
     def _lend(self, size: int, *, pinned: bool) -> torch.Tensor:
         if size < hugepages.WORTH_IT:

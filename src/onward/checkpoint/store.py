@@ -99,16 +99,18 @@ def publish(
 
 
 class Store:
-    """Only the first rank lists, names and deletes."""
+    """Writes snapshots into the run's folder or its spare. Only the first rank lists, names and deletes."""
 
-    def __init__(self, folder: Folder, keep: int, spare: Path | None, comm: Communicator) -> None:
+    def __init__(
+        self, folder: Folder, keep: int, spare: Path | None, comm: Communicator, progress: Callable[[], None]
+    ) -> None:
         self._folder = folder
         self._keep = keep
         self._comm = comm
         self._spare_root = spare
         self._held: dict[Path, Retained] = {}
         self._deleted_in_vain = False
-        self.progress: Callable[[], None] = lambda: None
+        self._progress = progress
 
     def open(self) -> None:
         if not self._comm.is_main:
@@ -147,13 +149,13 @@ class Store:
             free = comm.broadcast(Disk.under(checkpoint_dir).free)
             error: OSError | None = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if free is None or free >= need:  # filling a shared disk even for a moment harms its other users
-                error = publish(checkpoint_dir, name, snapshot, comm, self.progress)
+                error = publish(checkpoint_dir, name, snapshot, comm, self._progress)
             if error and (
                 victims := comm.broadcast(self._make_room(checkpoint_dir, error, need) if comm.is_main else [])
             ):
                 freed += victims
                 error = publish(
-                    checkpoint_dir, name, snapshot, comm, self.progress
+                    checkpoint_dir, name, snapshot, comm, self._progress
                 )  # Lustre and ZFS show freed room late
             if error is None:
                 self._deleted_in_vain = False

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,28 +17,10 @@ import xxhash
 
 from onward.rundir.checkpoint_index import FileEntry
 from onward.rundir.layout import sync_file
+from onward.state.serialization import DTYPE_CODES, as_bytes
 from onward.utils import digests
 
-DTYPE_CODES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
 _BLOCK = 1 << 22
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.resolve_conj().resolve_neg().contiguous()
-    return flat.as_strided([flat.numel()], [1]).view(torch.uint8)  # one element is contiguous at any stride
 
 
 @dataclass(frozen=True)
@@ -49,6 +31,8 @@ class Contents:
     tensors: Sequence[torch.Tensor] = ()
     wait: Callable[[], None] = lambda: None
     """Returns once the tensors have arrived from their device."""
+    finite: Collection[Any] = ()
+    """The identities of the live tensors that were seen to be finite while they were copied here."""
 
     def __len__(self) -> int:
         return len(self.head) + sum(tensor.nbytes for tensor in self.tensors)

@@ -23,7 +23,7 @@ def _dispatch(words: list[str]) -> None:
 
 def main() -> None:
     from onward.errors import Explained
-    from onward.rundir.journal import say
+    from onward.utils.log import say
 
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a word's letters

@@ -13,9 +13,9 @@ import typer
 from onward.cli.folders import AsJson, Directory
 from onward.errors import UsageError
 from onward.explain import status as explain
-from onward.rundir.journal import say
 from onward.rundir.layout import Folder
 from onward.utils import units
+from onward.utils.log import say
 
 
 def status(

@@ -14,10 +14,10 @@ from onward.checkpoint import retention
 from onward.errors import UsageError
 from onward.rundir import checkpoint_index, jsonl
 from onward.rundir.decision_log import DecisionLog, release, standing_entries
-from onward.rundir.journal import say
 from onward.rundir.layout import Folder, Lock
 from onward.rundir.quarantine import describe
 from onward.utils import units
+from onward.utils.log import say
 
 Directory = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -1,364 +1,490 @@
-"""One process's time with a run: putting the parts together on entry, and recording how it ended."""
+"""`Session`: the one owner of a run's state in this process. Any loop can call it."""
 
 from __future__ import annotations
 
+import enum
 import os
-import signal
 import threading
-import traceback
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import torch
-
 from onward.checkpoint import loading, resume
-from onward.checkpoint.async_writer import AsyncWriter
 from onward.checkpoint.manager import CheckpointManager
-from onward.checkpoint.save_policy import SavePolicy
-from onward.checkpoint.store import Disk, Store
-from onward.core.rollback import Rollbacks
-from onward.core.safe_point import SafePoint
-from onward.core.settings import Settings
-from onward.core.signals import Signals
-from onward.data.cursor import LoaderContext
-from onward.distributed.comm import Communicator, PeerLost, RankMismatch
-from onward.distributed.parallel import Parallel
-from onward.drill.fault_injector import FaultInjector
-from onward.errors import Halt, Stopped, UsageError, one_line
-from onward.guard.faults import ruins_device
-from onward.guard.forward_backward import Bench, RanksOutOfStep
+from onward.checkpoint.save_policy import SaveReason
+from onward.checkpoint.snapshot import Snapshot
+from onward.context.run_context import RunContext
+from onward.core import events, rollback
+from onward.core.callbacks import SessionCallback
+from onward.core.run_state import LoopPosition, PendingRestore, Position, RunState, TrainingState
+from onward.data.cursor import DataCursor, Interrupted, LoadedBatch
+from onward.distributed import step_sync
+from onward.errors import Halt, Stopped
+from onward.guard import crash_isolation
+from onward.guard.executor import StepExecutor
 from onward.guard.health_monitor import HealthMonitor
-from onward.guard.recovery import Recovery
+from onward.guard.index_checks import FIRST_STEPS, BoundsCheck
+from onward.guard.micro_batch import Split
 from onward.guard.reproduction import Replay
-from onward.guard.rollback_log import RollbackLog
-from onward.guard.step import Guard
-from onward.guard.undo import Undo
-from onward.guard.verification import Verification
-from onward.loop.batch_loop import BatchLoop
-from onward.loop.driver import LoopDriver
-from onward.loop.progress import Progress, ProgressInfo
-from onward.loop.untracked import script
-from onward.loop.untracked.check import UntrackedStateCheck, uses_compile
-from onward.rundir import checkpoint_index, drill_plan, naming
-from onward.rundir.decision_log import DecisionLog
-from onward.rundir.heartbeat import Activity, Heartbeat, RestartHints, TrainerInfo, import_facts
-from onward.rundir.journal import Journal
-from onward.rundir.layout import Folder
-from onward.rundir.metrics import Metrics
-from onward.rundir.ownership import Ownership
-from onward.rundir.quarantine import Quarantine
-from onward.rundir.tensorboard import EventFiles
-from onward.rundir.trackers import Trackers
-from onward.state.tracked import Tracked
+from onward.guard.step import NOT_APPLIED, Guard, Step
+from onward.rundir import checkpoint_index
+from onward.rundir.heartbeat import Activity
+from onward.rundir.rollback_log import Divergence
+from onward.state.serialization import revive
 from onward.utils import units
 
-_LOST_CONTACT = (
-    "Connection closed by peer",
-    "Connection reset by peer",
-    "Read error",
-    "Broken pipe",
-    "DistBackendError",
-)
+
+class Phase(enum.Enum):
+    """What a session is doing."""
+
+    STARTING = enum.auto()
+    SEEKING = enum.auto()
+    """A checkpoint is pending, and the driver is leading the script to its place. Nothing is recorded."""
+    RUNNING = enum.auto()
+    DIVERGED = enum.auto()
+    """The model has gone bad. No update is applied, and the next safe point rolls back."""
+    ROLLING_BACK = enum.auto()
+    """An earlier checkpoint is pending, and the script is leaving the epoch that was abandoned."""
+    ENDED = enum.auto()
+
+
+_TRANSITIONS = {
+    Phase.STARTING: (Phase.RUNNING, Phase.SEEKING),
+    Phase.SEEKING: (Phase.RUNNING,),
+    Phase.RUNNING: (Phase.DIVERGED,),
+    Phase.DIVERGED: (Phase.DIVERGED, Phase.ROLLING_BACK),
+    Phase.ROLLING_BACK: (Phase.SEEKING,),
+}
 
 
 class Session:
+    """Holds a run's phase and position, and decides when to save, stop and roll back.
+
+    A driver calls `start`, then for each step `safe_point`, `fetch`, `step` inside `stepping`, and `advance`, and
+    last `close`. While `pending` is set, it leads its loop to that place and calls `arrive`. All ranks make the same
+    calls. Others may read the attributes, and only the session assigns them.
+
+    Args:
+        context: The open folder, the ranks and the tracked objects. The session closes it.
+        state: The driver's part of each checkpoint.
+        callback: What is told of each stage.
+        replay: The step to run without the guard, under `ONWARD_REPLAY`.
+    """
+
     def __init__(
-        self, directory: Path, objects: Mapping[str, Any], settings: Settings, is_run: Callable[[Any], bool]
-    ) -> None:
+        self, context: RunContext, state: TrainingState, callback: SessionCallback | None = None,
+        replay: Replay | None = None,
+    ) -> None:  # fmt: skip
+        self.context, self.state, self.callback = context, state, callback or SessionCallback()
+        self.phase, self.position = Phase.STARTING, LoopPosition()
+        self.pending: PendingRestore | None = None
+        self.resumed = self.in_step = False
+        self.health = HealthMonitor(context, self._diverge)
+        self.guard = Guard(context, self.health, replay, compiled=state.compiled)
+        settings = context.settings
+        self.checkpoints = CheckpointManager(
+            context.folder, settings.keep, settings.spare, context.journal, context.metrics, self._on_write
+        )
+        context.exit_stack.callback(self.checkpoints.close)
+        self._comm, self._journal, self._heartbeat = context.comm, context.journal, context.heartbeat
         self._owner = os.getpid(), threading.get_ident()
-        with ExitStack() as stack:
-            self._stack = stack
-            self._assemble(directory, objects, settings, is_run)
-            # A signal waits for the load: torch would turn the interrupt into an error about the checkpoint.
-            self._signals.deferring = True
-            self._signals.install()
-            try:
-                self.resumed = self.keeper.enter()
-                self._store.open()
-                if self._comm.is_main:
-                    self._warn_at_start()
-                self._signals.deferring = bool(self._signals.received)
-                if self._signals.received:
-                    raise Stopped(self._signals.received)
-            except BaseException as error:
-                self._record_ending(error)
-                raise
-            loading.OPEN_RUNS[place := os.path.realpath(self._folder.path)] = self._before_load
-            stack.callback(loading.OPEN_RUNS.pop, place, None)
-            self._stack = stack.pop_all()
+        self._divergence: Divergence | None = None
+        self._request = SaveReason.NONE
+        self._dirty = False
+        """Whether anything has happened since the last snapshot."""
+        self._best: float | None = None
+        self._best_is_unsaved = False
+        self._logged_loss: float | None = None
 
-    def _assemble(
-        self, directory: Path, objects: Mapping[str, Any], settings: Settings, is_run: Callable[[Any], bool]
-    ) -> None:
-        self._comm = comm = Communicator()
-        self._stack.callback(comm.close)
-        self.tracked = tracked = Tracked(objects, script.parameter_names)
-        self._stack.callback(tracked.close)
-        replay = Replay.prepare(Path(path)) if (path := os.environ.get("ONWARD_REPLAY")) else None
-        if replay is not None:
-            self._stack.callback(replay.scratch.cleanup)
-            directory, settings = Path(comm.broadcast(replay.scratch.name)), replace(settings, spare=None)
-        if plan := drill_plan.DrillPlan.in_force():
-            settings = replace(
-                settings, save_policy=SavePolicy(steps=plan.save_every), spare=None, callbacks=(), keep=plan.keep
-            )
-        self._folder, self._settings, policy = Folder(directory), settings, settings.policy
-        self._journal = journal = Journal(self._folder, comm.rank, comm.world)
-        comm.watch_stragglers(policy.rank_wait, journal.straggler)
-        ownership = Ownership(self._folder, journal) if comm.is_main else None
-        self._hold_folder(ownership)
-        folders, imports = naming.claimed_folders()[:100], import_facts(torch.__file__)
-        self._heartbeat = heartbeat = Heartbeat(TrainerInfo(comm.rank, comm.world, str(directory), folders, imports))
-        journal.listeners.append(heartbeat.relay)
-        hints = RestartHints.merged(comm.all_gather(RestartHints.read()))
-        self.metrics = metrics = Metrics(self._folder.metrics, writes=comm.is_main)
-        trackers = [*settings.callbacks, *([EventFiles(directory / "tensorboard")] if settings.tensorboard else ())]
-        if trackers and comm.is_main and replay is None:
-            metrics.listener = Trackers(trackers)
-            journal.listeners.append(metrics.listener)
-        quarantine = Quarantine(self._folder, policy, writes=comm.is_main)
-        rollback_log = RollbackLog(DecisionLog(self._folder.rollback_log, writes=comm.is_main))
-        self._progress = Progress(enabled=settings.progress and comm.is_main)
-        self._signals = Signals(aloud=comm.is_main, before_sudden_exit=self._note_sudden_exit)
-        self._parallel = parallel = Parallel(tracked, comm)
-        for close in (journal, metrics, quarantine.decision_log, rollback_log.decision_log, self._progress, parallel):
-            self._stack.callback(close.close)
-        self._stack.callback(self._signals.remove)
+    def _enter(self, phase: Phase) -> None:
+        if phase not in _TRANSITIONS.get(self.phase, ()):
+            raise RuntimeError(f"A session cannot go from {self.phase.name} to {phase.name}.")
+        self.phase = phase
 
-        untracked, compiled = UntrackedStateCheck(tracked, journal, is_run), uses_compile(tracked)
-        verification = Verification(
-            self._folder, comm.rank, tracked, journal, (quarantine.decision_log, rollback_log.decision_log)
-        )
-        self._stack.callback(verification.close)
-        context = LoaderContext(
-            policy, journal, quarantine, heartbeat, comm, lambda: bool(self._signals.received), untracked.sources, hints
-        )
-        context.careful_step = hints.careful["step"] if hints.careful else None
-        context.retried_step = comm.broadcast(resume.step_of_last_crash(self._folder))
-        self._store = Store(
-            self._folder, settings.keep, settings.spare, Communicator()
-        )  # the writer thread votes apart
-        self._store.progress = heartbeat.beat
-        self.health = health = HealthMonitor(tracked, rollback_log, policy, journal, comm)
-        writer = AsyncWriter(self._store, journal, metrics)
-        self.keeper = keeper = CheckpointManager(
-            self._folder, settings, tracked, writer, metrics, context, health, parallel, untracked, verification
-        )
-        keeper.note_machine(compiled=compiled)
-        self._stack.callback(keeper.staging.close)
-        bench = Bench(tracked, Undo(tracked), parallel, comm, heartbeat, policy.min_scale)
-        recovery = Recovery(bench, health, quarantine, policy, journal, self._folder, hints)
-        recovery.position, recovery.replay = lambda: keeper.cursor.position._asdict(), replay
-        recovery.retried_step = context.retried_step
-        recovery.compiled = compiled
-        self.guard = Guard(bench, health, recovery, verification, journal)
-        rollbacks = Rollbacks(self._folder, keeper, self._store, tracked, health, context, self.guard)
-        point = SafePoint(
-            keeper, health, rollbacks, self._signals, self._progress, settings, context, self._glance, ownership
-        )
-        self.passes = BatchLoop(point, self.guard, tracked, check_bounds=not compiled, replicated=parallel.is_used)
-        self.iterators = LoopDriver(point, self.passes, tracked)
-        self.saboteur = FaultInjector(plan, self._folder, point, self._store, tracked, self.guard) if plan else None
-        if self.saboteur is not None:
-            self.passes.onlooker = self.saboteur
-            self._stack.callback(self.saboteur.close)
+    # Starting and resuming
 
-    def _hold_folder(self, ownership: Ownership | None) -> None:
-        refusal = ""
-        if ownership is not None:
-            self._stack.callback(ownership.release)
-            try:
-                ownership.acquire()
-            except UsageError as error:
-                refusal = str(error)
-        if refusal := self._comm.broadcast(refusal):
-            raise UsageError(refusal)
-
-    def _warn_at_start(self) -> None:
-        settings, record = self._settings, self._journal.record
-        for name in self.tracked.strays():
-            message = (
-                f"{name} trains parameters that no tracked object holds. They are saved, but buffers beside them are "
-                "not, and where neither a variable's name nor a first value tells two apart, a resume goes by their "
-                "order. Track them, or their module."
-            )
-            record("warning", message)
-        if self._parallel.inexact:
-            reason = self._parallel.inexact
-            if self.resumed:
-                self._journal.inexact(reason, self.keeper.cursor.step)
-            else:
-                record("warning", f"A resume will not match an unbroken run bit for bit: {reason}.", reason=reason)
+    def start(self) -> None:
+        """Starts the run, or makes its newest whole checkpoint pending. If that fails, the session is closed."""
+        context = self.context
         try:
-            self._store.spare_dir()
-        except OSError as error:
-            message = f"The spare {settings.spare} cannot be used until a link to it can be made: {one_line(error)}."
-            record("warning", message)
-        each = self.keeper.expected_bytes + self.tracked.expected_optimizer_bytes()
-        count = settings.keep + 1 + (settings.best is not None)  # a new one is whole before an old one goes
-        disk = Disk.under(self._folder.path)
-        held = sum(manifest.byte_count for _, manifest in checkpoint_index.readable(self._folder))
-        if disk.free is not None and disk.free + held < count * each:
-            then = "the spare will be used" if settings.spare else "fewer will be kept"
-            message = (
-                f"The disk {disk.mount} has {units.size(disk.free)} free, and the {count} checkpoints that may be on "
-                "it at once need "
-                f"about {units.size(count * each)}, so {then}. Free {units.size(count * each - disk.free - held)}, or "
-                "lower keep=."
-            )
-            record("warning", message, free=disk.free, needed=count * each)
+            stored, damage = resume.to_resume(context.folder, self._comm)
+            context.verification.start(resumed=stored is not None)
+            if stored is None:
+                facts = self.state.start()
+                self._journal.record(
+                    "started", step=0, config=context.settings.config, asked=context.settings.asked, **facts
+                )
+                context.metrics.rewind(0, {"latest": {}, "at_step": 0})
+                self._enter(Phase.RUNNING)
+            else:
+                if self.state.check(stored):
+                    self.request_save(SaveReason.CHANGED)
+                resume.pass_over(damage, stored.checkpoint, self._journal, self._comm)
+                self.pending, self.resumed = PendingRestore.of(stored), True
+                self.position = self.pending.position
+                self._enter(Phase.SEEKING)
+                self.checkpoints.go_on_from(stored.checkpoint)
+                events.record_resume(context, stored)
+                self.state.load(stored)
+            self.callback.on_start(self)
+            self.checkpoints.store.open()
+            events.warn_of_storage(context, self.checkpoints.store, self.state.expected_bytes())
+            if context.signals.received:  # it has waited for the load, which torch would have reported as damaged
+                raise Stopped(context.signals.received)
+        except BaseException as error:
+            self.close(error)
+            raise
+        loading.OPEN_RUNS[place := os.path.realpath(context.folder.path)] = self._before_load
+        context.exit_stack.callback(loading.OPEN_RUNS.pop, place, None)
 
-    def _glance(self) -> ProgressInfo:
-        cursor, writer, loops = self.keeper.cursor, self.keeper.writer, self.iterators
-        place = f"step {cursor.step:,}" + (f" of {loops.goal:,}" if loops.kind == "steps" else "")
-        if loops.kind == "epochs":
-            place = f"epoch {min(cursor.epoch + 1, loops.goal):,} of {loops.goal:,}, {place}"
-        latest = self.guard.latest
-        numbers = {"loss": 0.0} | self.metrics.latest | {"loss": latest.loss} if latest else self.metrics.latest
-        saved = "nothing saved" if writer.safe_step is None else f"saved at step {writer.safe_step:,}"
-        return ProgressInfo(
-            place,
-            cursor.step,
-            loops.share_done(),
-            numbers,
-            saved + (" (saves are failing)" if writer.last.failures else ""),
+    def handle_signals(self) -> None:
+        """Takes the stop signals over, until the session closes."""
+        self.context.signals.install(
+            lambda: events.record_sudden_exit(self.context, self.checkpoints, self.position.step)
         )
 
-    @property
-    def rolling_back(self) -> bool:
-        return self.health.divergence is not None or self.iterators.abandoning
+    def seek(self) -> None:
+        """Notes that the script has left the epoch that a rollback abandoned, if there is one."""
+        if self.phase is Phase.ROLLING_BACK:
+            self._enter(Phase.SEEKING)
 
-    def log(self, values: dict[str, float]) -> None:
-        keeper, best = self.keeper, self._settings.best
-        if self.rolling_back or (keeper.target is not None):  # abandoned, or recorded by an earlier attempt
+    def amend_pending(self, **changes: Any) -> None:
+        """Changes fields of the position that the run will go on from."""
+        assert self.pending is not None
+        self.pending = replace(self.pending, position=replace(self.pending.position, **changes))
+
+    def arrive(self) -> None:
+        """Restores the pending checkpoint, now that the script has reached its place."""
+        assert self.pending is not None
+        context, stored, position = self.context, self.pending.stored, self.pending.position
+        if self.state.restore(stored):
+            self.request_save(SaveReason.CHANGED)
+        self._enter(Phase.RUNNING)
+        self.pending, self.position, run = None, replace(position, data=revive(position.data)), RunState.of(stored)
+        context.parallel.set_flags(run.ddp_flags)
+        self.health.restore(run.health, position.step)
+        context.metrics.rewind(position.step, run.metrics)
+        self._dirty = self._request is SaveReason.CHANGED
+        bests = [manifest.best for _, manifest in checkpoint_index.readable(context.folder) if manifest.best]
+        self._best = bests[-1]["value"] if bests and bests[-1]["of"] == str(context.settings.best) else None
+
+    # Stepping
+
+    def move(self, position: LoopPosition, *, trained: bool = False) -> None:
+        """Moves to another place in the loops. With `trained`, the last checkpoint no longer holds the state."""
+        self.position, self._dirty = position, self._dirty or trained
+
+    def fetch(self, data: DataCursor, group: int = 1) -> list[LoadedBatch] | None:
+        """Returns the next step's batches: none if any rank's are set aside, and None once any rank has run out.
+
+        Raises:
+            Interrupted: A signal came while a rank was waiting for data. The next safe point acts on it.
+        """
+        position, asked = self.position, time.monotonic()
+        self._heartbeat.move(Activity.LOADING, *position.public)
+        batches, interrupted, halt = None, False, ""
+        try:
+            batches = data.take(group, position.step)
+            if batches and crash_isolation.kills_manual_step(self.context, batches[0], position.step):
+                batches = []
+        except Interrupted:
+            interrupted = True
+        except Halt as error:
+            halt = str(error)
+        self._journal.seconds["loading"] += time.monotonic() - asked
+        halt, (any_interrupted, exhausted, empty) = step_sync.after_fetch(
+            self._comm,
+            self.context.quarantine,
+            halt,
+            interrupted=interrupted,
+            exhausted=batches is None,
+            empty=not batches,
+        )
+        if halt:
+            self.save(SaveReason.HALT)  # this is still the safe point, so no step need be lost
+            raise Halt(halt)
+        if any_interrupted:
+            raise Interrupted
+        return None if exhausted else [] if empty or self.context.rollback_log.steps_over(position.step) else batches
+
+    @contextmanager
+    def stepping(self, loaded: list[LoadedBatch], *, grouped: bool = False) -> Iterator[None]:
+        """Surrounds the loop's body, which gets the batches from `fetch`, as a list if they are `grouped`."""
+        context, step, batches = self.context, self.position.step, [one.batch for one in loaded]
+        self.guard.begin(self.position.public, loaded, grouped=grouped)
+        context.verification.before_body(step, batches)
+        self.callback.on_step_begin(batches)
+        if self._comm.world > 1:
+            self._comm.place = f"in the loop's body in step {step:,}, or just past it"
+        self._heartbeat.beat(Activity.STEPPING if self.guard.latest is None else Activity.BODY)
+        careful = context.hints.is_careful_at(step)
+        checks_ids = not self.state.compiled and (step < FIRST_STEPS or careful or step == context.crashed_step)
+        self.in_step, self._logged_loss = True, None
+        try:
+            with BoundsCheck(context.tracked) if checks_ids else nullcontext():
+                yield
+            context.verification.after_body(self._logged_loss, by_hand=not self.guard.was_called)
+            self.callback.on_step_end()
+        finally:
+            self.in_step = False
+            if careful:
+                self._heartbeat.note_suspect(None)
+
+    def step(self, executor: StepExecutor, batch: Any, split: Split | None = None) -> Step:
+        """Makes one checked update through `executor`, unless the model has diverged."""
+        if self.phase is Phase.DIVERGED:
+            return NOT_APPLIED
+        self.callback.on_update(executor)
+        return self.guard.step(executor, batch, split)
+
+    def advance(self, data: DataCursor) -> None:
+        """Counts the step whose batches `data` has just given."""
+        now = self.position
+        self.move(replace(now, step=now.step + 1, batch=now.batch + 1, data=data.state_dict()), trained=True)
+
+    def review_manual_step(self) -> None:
+        """Judges the last step by the loss that it logged, if it did not go through `step`."""
+        loss, self._logged_loss = self._logged_loss, None
+        if not self.guard.was_called and (loss is not None or self._comm.world > 1):
+            self.health.stepped_by_hand(self.position.step - 1, loss)
+
+    def log(self, values: dict[str, float]) -> bool:
+        """Records metrics at the present step. Returns whether they hold a new best, for the driver to save."""
+        if self.phase is not Phase.RUNNING:  # they are abandoned, or an earlier attempt has recorded them
+            return False
+        self.context.metrics.append(self.position.step, self.position.epoch, values)
+        if self.in_step:
+            self._logged_loss = values.get("loss", self._logged_loss)
+        best = self.context.settings.best
+        if best and self._comm.is_main and best.metric in values and best.improves(values[best.metric], self._best):
+            self._best, self._best_is_unsaved = values[best.metric], True
+            return True
+        return False
+
+    # Saving
+
+    def safe_point(self, *, by_policy: bool = True, ending: bool = False) -> bool:
+        """Saves, stops or rolls back between two steps, as all ranks agree. Returns False if it has rolled back.
+
+        Args:
+            by_policy: Whether `every` may call for a checkpoint here.
+            ending: Whether a loop ends here, so that anything unsaved is saved.
+        """
+        if self.phase is Phase.RUNNING:
+            position, signal = self.position, self.context.signals.received
+            own = SaveReason.END if ending and self._dirty else self.save_reason(by_policy=by_policy)
+            mended, halt = self._mend_folder(at_once=bool(own or ending or signal))
+            own = own or (SaveReason.NONE if not mended else SaveReason.END if ending else SaveReason.CHANGED)
+            if self._comm.world > 1:
+                before = "between epochs, before" if position.part is None else "before"
+                where = "at the loop's end, after" if ending else before
+                self._comm.place = f"{where} step {position.step:,} (epoch {position.epoch:,})"
+            signal, reason, dirty = step_sync.at_safe_point(self._comm, signal, own, self._dirty, halt)
+            if reason or (signal and (dirty or self.checkpoints.safe_step is None)):
+                self.save(SaveReason(reason) or SaveReason.SIGNAL)
+            elif dirty and self.context.rollback_log.watches(position.step):
+                self.health.check_weights(position.step)
+            if self.phase is Phase.RUNNING:  # or else the weights have just proved bad
+                if reason == SaveReason.CRASH:
+                    self.checkpoints.wait()
+                if signal:
+                    raise Stopped(signal)
+                return True
+        self.roll_back()
+        return False
+
+    def request_save(self, reason: SaveReason) -> None:
+        """Asks for a checkpoint at the next safe point."""
+        self._request, self._dirty = max(self._request, reason), self._dirty or reason is SaveReason.CHANGED
+
+    def save_reason(self, *, by_policy: bool = True) -> SaveReason:
+        """Returns why this rank would save now."""
+        step, manager = self.position.step, self.checkpoints
+        if self._request:
+            return self._request
+        if self._at_milestone() and step != manager.last.step:
+            return SaveReason.MILESTONE
+        if step == self.context.hints.save_at != manager.last.step:
+            return SaveReason.CRASH  # the last attempt died in this step, and this one may too
+        policy, reads_clock = self.context.settings.save_policy, by_policy and self._comm.is_main
+        due = reads_clock and policy.due(step, time.monotonic(), manager.last, writing=manager.writing)
+        return SaveReason.CADENCE if due else SaveReason.NONE
+
+    def _at_milestone(self) -> bool:
+        every = self.context.settings.keep_every
+        return every is not None and self.position.step > 0 and self.position.step % every == 0
+
+    def _mend_folder(self, *, at_once: bool) -> tuple[bool, str]:
+        """Puts back what has been deleted. Returns whether something was, and why the run must halt, if it must."""
+        context = self.context
+        try:
+            mended = context.ownership and context.ownership.mend(
+                self.position.step, context.decision_logs, at_once=at_once
+            )
+        except Halt as error:
+            return False, str(error)
+        if mended:
+            context.verification.reopen()
+        return bool(mended), ""
+
+    def save(self, reason: SaveReason, *, resumable: bool = True) -> None:
+        """Takes a snapshot on all ranks and starts to write it. Non-finite weights are a divergence."""
+        manager, step, asked = self.checkpoints, self.position.step, time.monotonic()
+        self._heartbeat.beat(Activity.SAVING)
+        manager.wait()
+        # A new snapshot displaces one that is unwritten. Otherwise the check can wait, and use what the copy saw.
+        if self._comm.any(manager.behind) and not self.health.check_weights(step):
             return
-        self.metrics.append(keeper.cursor.step, keeper.cursor.epoch, values)
-        if self.passes.in_body and "loss" in values:
-            self.passes.logged_loss = values["loss"]
-        if best is None or best.metric not in values or not self._comm.is_main:
+        manager.drop_unwritten()
+        started, live = time.monotonic(), self._comm.any(not manager.copy_fits(self.state.expected_bytes()))
+        snapshot = self.snapshot(reason, resumable=resumable, live=live)
+        if not self.health.check_weights(step, snapshot.finite):
             return
-        if best.improves(values[best.metric], keeper.best):
-            keeper.best, keeper.best_is_unsaved = values[best.metric], True
-            optimizers = self.tracked.optimizers
-            about_to_change = self.passes.in_body and optimizers and not any(one.spent for one in optimizers)
-            if self._comm.world > 1 or not (about_to_change or not self.iterators.kind):
-                keeper.request = "best"
-            elif not self.tracked.flaws():  # no safe point will see these weights, so they are kept as they are
-                self.iterators.finish_broken_loop()
-                keeper.save("best", resumable=False)
+        self.submit(snapshot, time.monotonic() - started)
+        if live:
+            message = "Memory has no room for a copy of the state, so training waits while each checkpoint is written."
+            self._journal.once("no room for a copy", "warning", message, step=step)
+            if reason is SaveReason.END or self._comm.any(bool(self.context.signals.received)):  # there is no later try
+                self._flush(finished=reason is SaveReason.END)
+            manager.drop_live()
+        if manager.safe_step is None and not manager.last.failures:
+            manager.wait()  # the folder holds a whole checkpoint from the first step on
+        self._journal.seconds["saving"] += time.monotonic() - asked
+        self._heartbeat.beat(Activity.BODY if not resumable and self.position.part is not None else Activity.OUTSIDE)
+
+    def snapshot(self, reason: SaveReason, *, resumable: bool = True, live: bool = False) -> Snapshot:
+        """Returns the whole state, copied or with `live` only referred to, for `submit`."""
+        context, position = self.context, self.position
+        self.checkpoints.drop_unwritten()
+        run = RunState(
+            position.to_dict(), context.metrics.mark(position.step), self.health.state(), context.parallel.flags(),
+            {log.path.stem: log.unwritten() for log in context.decision_logs},
+            {log.path.name: len(log.records) for log in context.decision_logs},
+        )  # fmt: skip
+        best: Any = {"of": str(context.settings.best), "value": self._best} if self._best_is_unsaved else None
+        manifest = checkpoint_index.Manifest(
+            *position.public, position.loop, round(time.time(), 3), reason.stored, resumable, self._comm.broadcast(best),
+            resumable and self._at_milestone(), run.metrics["latest"], 1 if self.state.replicated else self._comm.world,
+        )  # fmt: skip
+        state = self.state.capture(position)
+        state |= {"config": context.settings.config, "run": state.get("run", {}) | run.to_dict()}
+        self._best_is_unsaved = False
+        return self.checkpoints.snapshot(state, manifest, self._comm, live=live)
+
+    def submit(self, snapshot: Snapshot, stall: float = 0.0) -> None:
+        """Starts to write a snapshot of the present state, for which training has stood still for `stall` seconds."""
+        self.checkpoints.submit(snapshot, stall)
+        if snapshot.manifest.resumable:
+            self._request, self._dirty = SaveReason.NONE, False
+
+    def _flush(self, *, finished: bool) -> bool:
+        """Waits until the last snapshot is on disk, and for room as the policy allows. Returns whether it is."""
+
+        def gives_up(late: bool) -> bool:
+            self._heartbeat.beat(Activity.WAITING)
+            return self._comm.any(late or (finished and bool(self.context.signals.received)))
+
+        self._heartbeat.beat(Activity.SAVING)
+        return self.checkpoints.flush(
+            self.context.policy.disk_wait if finished else self.context.policy.stop_wait, gives_up
+        )
+
+    def _on_write(self) -> None:
+        self._heartbeat.beat()
+        self.callback.on_write()
 
     def _before_load(self, which: str | int) -> Callable[[int], None]:
         """Makes what `onward.load` finds in this run's folder independent of how fast the disk is."""
-        keeper, step = self.keeper, self.keeper.cursor.step
         if self._owner != (os.getpid(), threading.get_ident()):
             return lambda _: None
-        if which == "best" and keeper.best_is_unsaved and self._comm.world == 1 and not self.tracked.flaws():
-            keeper.save("best", resumable=False)
-        keeper.writer.wait()
-        if which == "best" and (keeper.best_is_unsaved or keeper.writer.holds_a_best):
-            when = "once the disk has room" if keeper.writer.behind else "at the next safe point, so load it after that"
+        step, manager, running = self.position.step, self.checkpoints, self.phase is Phase.RUNNING
+        alone = running and self._comm.world == 1
+        if which == "best" and self._best_is_unsaved and alone and not self.context.tracked.flaws():
+            self.save(SaveReason.BEST, resumable=False)
+        manager.wait()
+        if which == "best" and (self._best_is_unsaved or manager.holds_a_best):
+            when = "once the disk has room" if manager.behind else "at the next safe point, so load it after that"
             message = (
                 f"Step {step:,}: onward.load gets an earlier best than the one just logged, which is saved {when}."
             )
             self._journal.record("warning", message, step=step)
 
         def check(loaded: int) -> None:
-            if which == "best" and loaded > step and keeper.target is None:
+            if which == "best" and loaded > step and running:
                 reason = f"onward.load got the best of step {loaded:,}, which the run had not reached the first time"
                 self._journal.inexact(reason, step)
 
         return check
 
-    def leave(self, error: BaseException | None) -> None:
-        self._signals.deferring = True
-        with self._stack:
+    # Rolling back
+
+    def _diverge(self, divergence: Divergence) -> None:
+        self._enter(Phase.DIVERGED)
+        self._divergence, self._best_is_unsaved = divergence, False
+
+    def roll_back(self) -> None:
+        """Makes a checkpoint from before the divergence pending, or halts if that has been tried enough."""
+        assert self._divergence is not None
+        self.checkpoints.wait()
+        self.context.verification.start(resumed=True)
+        untrained = not self._dirty or self.guard.was_called
+        rollback.recover(self.context, self._divergence, self.guard, self.health, self._go_back, untrained=untrained)
+
+    def _go_back(self, onset: int, step: int) -> int | None:
+        """Makes the newest checkpoint up to `onset` pending, or else one up to `step`. Returns its step, if any."""
+        stored, damage = resume.to_roll_back(self.context.folder, self._comm, self.position.loop, onset, step)
+        if stored is None:
+            return None
+        resume.pass_over(damage, stored.checkpoint, self._journal, self._comm)
+        # Deleting comes before any record, so that a kill in between only leads to the same decision again.
+        self.checkpoints.store.discard_after(stored.checkpoint)
+        self.checkpoints.go_on_from(stored.checkpoint)
+        self._enter(Phase.ROLLING_BACK)
+        self.pending, self._request = PendingRestore.of(stored, rolled_back=True), SaveReason.NONE
+        self.context.tracked.restore(
+            stored.state, entering=True
+        )  # the abandoned epoch's tail should meet sound weights
+        return stored.checkpoint.step
+
+    # Ending
+
+    def close(self, error: BaseException | None = None, position: Position | None = None) -> None:
+        """Sees the last checkpoint written, records how the run ended, and releases everything.
+
+        Args:
+            error: What ended the run, or None if it has finished.
+            position: Where the error was raised, if the session has moved on since.
+        """
+        if self.phase is Phase.ENDED:
+            return
+        context, self.phase = self.context, Phase.ENDED
+        context.signals.deferring = True
+        try:
+            self._write_last_checkpoint(error)
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
             try:
-                if error is None:
-                    self._finish()
-                else:
-                    self._break_off(error)
-            except BaseException as ending:
-                self._record_ending(ending)
-                raise
-            self._record_ending(error)
-            if self.saboteur is not None and (error is None or isinstance(error, Stopped)):
-                self.saboteur.finish(ended=error is None)
+                with context.exit_stack:
+                    events.record_ending(context, self.checkpoints, error, position or self.position.public)
+                    if error is None or isinstance(error, Stopped):
+                        self.callback.on_end(finished=error is None)
+            finally:
+                context.signals.forward(stopped=isinstance(error, Stopped))
 
-    def _finish(self) -> None:
-        keeper, patience = self.keeper, self._settings.policy.disk_wait
-        self.iterators.finish()
-        keeper.warn_if_nothing_was_trained()
-        self._signals.deferring = True
-        if keeper.flush(patience, until_signal=True):
-            return
-        if number := self._comm.all_reduce_max([self._signals.received])[0]:
-            raise Stopped(number, saved=False)
-        raise Halt(
-            f"Training is done, but its result could not be saved in {units.duration(patience)}: "
-            f"{keeper.writer.failure} Then run again."
-        )
-
-    def _break_off(self, error: BaseException) -> None:
-        self.iterators.abandon()
-        self._signals.deferring = True
-        writer, number = self.keeper.writer, self._signals.received
-        if isinstance(error, Stopped):
-            if not self.keeper.flush(self._settings.policy.stop_wait):
-                raise Stopped(error.signal_number, saved=False) from None
-            return
-        with suppress(Exception):
-            writer.wait(None if self._comm.world == 1 or isinstance(error, Halt) else 5)  # the others may be gone
-        if number and isinstance(error, RuntimeError) and "DataLoader worker" in str(error):
-            raise Stopped(number) from None  # the signal also reached the workers of a validation loader
-
-    def _note_sudden_exit(self) -> None:
-        self._heartbeat.note_ending("stopped")
-        message = f"Stopped at once. {self._what_is_safe()}"
-        self._journal.record("stopped", message, step=self.keeper.cursor.step, signal="SIGINT", saved=False)
-
-    def _what_is_safe(self) -> str:
-        step = self.keeper.writer.safe_step
-        return "Nothing is saved." if step is None else f"Step {step:,} is saved; the same command resumes from there."
-
-    def _record_ending(self, error: BaseException | None) -> None:
-        self._progress.close()
-        position = self.keeper.cursor.position
-        if isinstance(error, Exception):
-            position = self.passes.left_in or position
-        record, place = self._journal.record, position._asdict()
-        if error is None:
-            ending = "finished"
-            record(ending, **place)
-        elif isinstance(error, Stopped):
-            ending, name = "stopped", signal.Signals(error.signal_number).name
-            lost = "" if error.saved else f" Step {place['step']:,} could not be saved: {self.keeper.writer.failure}"
-            record(ending, f"Stopped by {name}.{lost} {self._what_is_safe()}", **place, signal=name, saved=error.saved)
-        elif isinstance(error, SystemExit | KeyboardInterrupt):
-            ending = "exited"
-            record("stopped", **place, signal=None, saved=False)
-        elif isinstance(error, Halt):
-            ending = "halted"
-            own = isinstance(error, RankMismatch) and "has waited" in str(error)  # only this rank knows
-            record(ending, str(error), aloud=False, own=own, **place)
-        else:
-            ending = kind_of(error, self._comm.world)
-            trace = "".join(traceback.format_exception(error))[-8000:]
-            record("crashed", own=True, **place, kind=ending, error=one_line(error), traceback=trace)
-        self._heartbeat.note_ending(ending, one_line(error) if error else "")
-        self._heartbeat.move(Activity.ENDED, *position)
-
-
-def kind_of(error: BaseException, world: int) -> str:
-    """A supervisor restarts all but "usage" and "bug"."""
-    if isinstance(error, UsageError):
-        return "usage"
-    if isinstance(error, PeerLost) or (world > 1 and any(mark in one_line(error) for mark in _LOST_CONTACT)):
-        return "peer"
-    if isinstance(error, RanksOutOfStep):
-        return "ranks"
-    if ruins_device(error):
-        return "device"
-    return "worker" if isinstance(error, RuntimeError) and "DataLoader worker (pid" in str(error) else "bug"
+    def _write_last_checkpoint(self, error: BaseException | None) -> None:
+        signals = self.context.signals
+        if error is None and not self._flush(finished=True):
+            if number := self._comm.all_reduce_max([signals.received])[0]:
+                raise Stopped(number, saved=False)
+            waited, why = units.duration(self.context.policy.disk_wait), self.checkpoints.failure
+            raise Halt(f"Training is done, but its result could not be saved in {waited}: {why} Then run again.")
+        if isinstance(error, Stopped) and not self._flush(finished=False):
+            raise Stopped(error.signal_number, saved=False) from None
+        with suppress(Exception):  # the other ranks may be gone
+            self.checkpoints.wait(None if self._comm.world == 1 or isinstance(error, Halt) else 5)
+        if signals.received and isinstance(error, RuntimeError) and "DataLoader worker" in str(error):
+            raise Stopped(signals.received) from None  # the signal also reached the workers of a validation loader

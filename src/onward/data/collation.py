@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,13 +20,12 @@ def uncollate(batch: Any, count: int) -> list[Any] | None:
     """The inverse of `default_collate`, whose axis is no guess. None if the batch has been changed since."""
 
     def sample(value: Any, slot: int) -> Any:
-        if isinstance(value, Mapping):
-            return pytree.mapping_like(value, {key: sample(item, slot) for key, item in value.items()})
-        if isinstance(value, torch.Tensor) or (value and isinstance(value[0], str | bytes)):
-            if len(value) != count:
-                raise TypeError
-            return value[slot]
-        return pytree.sequence_like(value, [sample(item, slot) for item in value])
+        strings = isinstance(value, list | tuple) and value and isinstance(value[0], str | bytes)
+        if not strings and pytree.children(value) is not None:
+            return pytree.map_children(lambda item: sample(item, slot), value)
+        if not (strings or isinstance(value, torch.Tensor)) or len(value) != count:
+            raise TypeError
+        return value[slot]
 
     try:
         return [sample(batch, slot) for slot in range(count)]

@@ -1,12 +1,13 @@
-"""What every feed offers to the loop and to the guard."""
+"""`DataCursor`, through which a session reads a source of batches."""
 
 from __future__ import annotations
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from onward.data.failure import Failure
 from onward.distributed.comm import Communicator
@@ -15,7 +16,7 @@ from onward.policy import Policy
 from onward.rundir.decision_log import QuarantineEntry
 from onward.rundir.heartbeat import Activity, Heartbeat, RestartHints
 from onward.rundir.journal import Journal
-from onward.rundir.quarantine import Quarantine, describe
+from onward.rundir.quarantine import BadSample, Quarantine, SampleId
 from onward.state import rng
 from onward.utils import units
 
@@ -24,15 +25,7 @@ _QUIET_REPLAY, _REPLAY_REMINDER = 3.0, 60.0
 
 
 class Interrupted(Exception):
-    """A signal arrived while the feed was waiting. The batch was not taken."""
-
-
-@dataclass(frozen=True)
-class SampleId:
-    name: str
-    index: int | None = None
-    key: str | None = None
-    """What it is known by in later epochs."""
+    """A signal arrived while the cursor was waiting. The batch was not taken."""
 
 
 @dataclass
@@ -53,24 +46,22 @@ class LoadedBatch:
     """A few other batches of the source, the same ones in every replay."""
 
 
-class SourceState:
-    """What a feed needs to know of the plain attributes of its source. This one knows of none."""
+class SourceState(Protocol):
+    """What a cursor needs to know of the plain attributes of its source."""
 
-    is_kept = False
+    is_kept: bool
     """Whether the script keeps the source from one pass to the next."""
 
     def as_opened(self, *, reload: bool = False) -> AbstractContextManager[None]:
-        """Inside the block the source is as the pass found it. With `reload`, so is a tracked sampler's state."""
-        return nullcontext()
+        """Puts the source as the pass found it for a block, and with `reload` also a tracked sampler's state."""
 
     def loading(self) -> AbstractContextManager[None]:
-        """Around a load in this process, to learn which attributes are only caches."""
-        return nullcontext()
+        """Surrounds a load in this process, to learn which attributes are only caches."""
 
 
 @dataclass
 class LoaderContext:
-    """What the feeds of one run share."""
+    """What the cursors of one run share."""
 
     policy: Policy
     journal: Journal
@@ -87,12 +78,13 @@ class LoaderContext:
     slowest_load: float = 0.0
     retries: int = 0
     restored_since_load: bool = False
-    retried_step: int | None = None
-    """The step at which the last attempt died."""
-    careful_step: int | None = None
-    """A step at which the process has died twice."""
     replay: tuple[str, float] | None = None
-    """While a feed finds its place again: what to say, and when to say it next."""
+    """While a cursor finds its place again: what to say, and when to say it next."""
+
+    def restore(self, memory: dict[str, Any]) -> None:
+        """Takes a checkpoint's `memory`. A stream keeps its number of workers even if that was first seen later."""
+        workers = {key: value for key, value in self.memory.items() if key.startswith("lanes")}
+        self.memory, self.restored_since_load = workers | memory, True
 
     def begin_replay(self, batches: int, why: str) -> None:
         count = units.count(batches, "batch", "batches")
@@ -107,8 +99,17 @@ class LoaderContext:
             self.replay = "The replay goes on.", now + _REPLAY_REMINDER
 
 
-class DataCursor:
-    """One pass over one source. Nothing is loaded before the first `take`."""
+class DataCursor(ABC):
+    """One pass over one source of batches. A driver supplies it, and nothing is loaded before the first `take`.
+
+    It knows its position (`state_dict`), and leaves samples out of later batches (`exclude`). Each `LoadedBatch` that
+    it gives has its samples' ids, and can fetch them again.
+
+    Args:
+        context: What the cursors of one run share.
+        epoch: The epoch that the pass belongs to.
+        part: Which of that epoch's passes it is.
+    """
 
     def __init__(self, context: LoaderContext, epoch: int, part: int) -> None:
         self.context = context
@@ -121,19 +122,29 @@ class DataCursor:
         """Whether the source is an iterator that stands where the last pass left it."""
         self._seed = rng.derive(context.seed, epoch, part)
 
+    @abstractmethod
     def fingerprint(self) -> dict[str, Any]:
-        """What tells this dataset from another."""
-        raise NotImplementedError
+        """Returns what tells this dataset from another."""
 
-    def bookmark(self) -> dict[str, Any]:
-        """The place after the last batch taken. Later batches do not alter it."""
-        raise NotImplementedError
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the position after the last batch taken. Later batches do not alter it."""
 
-    def seek(self, bookmark: dict[str, Any]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Moves to a position from `state_dict`."""
+
+    def start_at(self, step: int, state: dict[str, Any] | None, *, in_place: bool = False) -> None:
+        """Begins the pass at `step`, from a `state_dict` if there is one. An iterator may be `in_place` already."""
+        self.step, self.in_place = step, in_place
+        if state is None:
+            self.set_epoch()
+        else:
+            self.load_state_dict(state)
 
     def set_epoch(self) -> None:
         """Tells the source its epoch again, since restoring a checkpoint may have undone that."""
+        return
 
     def loading_again(self, entries: Sequence[QuarantineEntry]) -> list[QuarantineEntry]:
         """Those of the samples that load now."""
@@ -143,16 +154,23 @@ class DataCursor:
         """What is equal on two ranks if they have the same samples, however augmented. Nothing if that is unknown."""
         return None
 
+    @abstractmethod
     def dataset_size(self) -> int:
-        """What the quarantine's budget is a share of."""
-        raise NotImplementedError
+        """Returns what the quarantine's budget is a share of."""
 
+    @abstractmethod
     def _next(self) -> LoadedBatch | None:
-        """None for a batch that was set aside whole. Raises StopIteration at the end."""
-        raise NotImplementedError
+        """Returns a batch, or None for one that was set aside whole. Raises StopIteration at the end."""
 
+    @abstractmethod
     def close(self) -> None:
-        raise NotImplementedError
+        """Ends the workers."""
+
+    def exclude(
+        self, found: Sequence[BadSample], step: int, outcome: str, call: int | None = None, **facts: Any
+    ) -> None:
+        """Puts samples of this source into the quarantine. The arguments are those of `Quarantine.add`."""
+        self.context.quarantine.add(found, step, self.source_id, self.dataset_size(), outcome, call, **facts)
 
     def take(self, group: int, step: int) -> list[LoadedBatch] | None:
         """The batches of one step, or None if the pass is over."""
@@ -175,25 +193,10 @@ class DataCursor:
         self.context.journal.inexact(reason, self.step, own=True)
 
     def _set_aside(self, found: Sequence[tuple[SampleId, str]], others: int) -> None:
-        context = self.context
-        entries = [
-            QuarantineEntry(
-                label.index, label.name, self.step, reason, "load", self.source_id, label.key, rank=context.comm.rank
-            )
-            for label, reason in found
-            if label.key is not None or not context.quarantine.knows(self.source_id, label.name)
-        ]
-        budget = context.quarantine.add(entries, self.dataset_size()) if entries else ""
+        known = self.context.quarantine.knows
+        new = [BadSample(one, reason) for one, reason in found if one.key or not known(self.source_id, one.name)]
         rest = f"its batch trains with the other {others:,}" if others else "its batch is passed over"
-        for entry in entries:
-            message = f"Step {self.step:,}: {describe(entry)} {entry.reason}. It is set aside and {rest}. {budget}"
-            facts: dict[str, Any] = {
-                "step": self.step,
-                "index": entry.index,
-                "name": entry.name,
-                "reason": entry.reason,
-            }
-            context.journal.record("quarantined", message, own=True, **facts)
+        self.exclude(new, self.step, f"It is set aside and {rest}.")
 
     def _note_recovery(self, failure: Failure) -> None:
         """A load failed and then worked."""

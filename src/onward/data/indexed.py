@@ -15,11 +15,12 @@ from typing import Any
 from torch.utils.data import DataLoader, default_collate
 
 from onward.data import collation, inspection
-from onward.data.cursor import DataCursor, Interrupted, LoadedBatch, LoaderContext, Outage, SampleId
+from onward.data.cursor import DataCursor, Interrupted, LoadedBatch, LoaderContext, Outage
 from onward.data.failure import COLLATING, Failure
 from onward.data.fetcher import Fetcher, FetchRequest, Want
 from onward.data.worker_pool import InProcess, Job, WorkerPool
 from onward.rundir.decision_log import QuarantineEntry
+from onward.rundir.quarantine import SampleId
 from onward.utils import pytree
 
 PROBE_KEYS = 8
@@ -59,11 +60,11 @@ class IndexedCursor(DataCursor):
     def _workers(self) -> int:
         return 0
 
-    def bookmark(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {"taken": self._taken}
 
-    def seek(self, bookmark: dict[str, Any]) -> None:
-        self._taken = bookmark.get("taken", 0)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._taken = state.get("taken", 0)
 
     def close(self) -> None:
         if self._runner is not None:

@@ -16,7 +16,7 @@ import torch
 import xxhash
 from torch.utils.data import ConcatDataset, Subset
 
-from onward.data.cursor import SampleId
+from onward.rundir.quarantine import SampleId
 from onward.state.rng import GENERATOR_TYPES, is_global
 
 _DEEPEST, _MOST_OBJECTS, _WIDEST = 7, 5000, 256

@@ -11,11 +11,12 @@ from typing import Any
 from torch.utils.data import DataLoader, default_collate
 
 from onward.data import collation, inspection
-from onward.data.cursor import DataCursor, LoadedBatch, LoaderContext, Outage, SampleId
+from onward.data.cursor import DataCursor, LoadedBatch, LoaderContext, Outage
 from onward.data.failure import Failure
 from onward.data.stream_reader import Left, Read, ShardRequest, Signal, Start, StreamReader
 from onward.data.worker_pool import InProcess, Job, WorkerPool
 from onward.errors import Halt
+from onward.rundir.quarantine import SampleId
 from onward.utils import pytree
 
 _AHEAD = 3
@@ -75,19 +76,19 @@ class IterableCursor(DataCursor):
         read = sum(place["read"] for place in self._places)
         return max(inspection.length_of(self._dataset) or 0, read, self.context.memory.get(f"read {self.part}", 0))
 
-    def bookmark(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {"lanes": list(self._places), "turn": self._turn, "size": self._reader.batch_size}
 
-    def seek(self, bookmark: dict[str, Any]) -> None:
-        if len(bookmark.get("lanes", ())) != len(self._places):
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if len(state.get("lanes", ())) != len(self._places):
             self._note_inexact("the source is of another kind than before, so its epoch starts again")
             return
-        self._places, self._turn = list(bookmark["lanes"]), bookmark["turn"]
+        self._places, self._turn = list(state["lanes"]), state["turn"]
         inspection.set_epoch(self._dataset, self.epoch)
         if not self.in_place:
             taken = sum(place["taken"] for place in self._places if not place["ended"])
             self.context.begin_replay(taken, "A state_dict that holds all of the stream's state would save this time.")
-        if bookmark["size"] != self._reader.batch_size:
+        if state["size"] != self._reader.batch_size:
             self._note_inexact("the stream's batch size has changed, so some of this epoch may be repeated or left out")
             size = self._reader.batch_size or 1
             self._places = [

@@ -14,9 +14,10 @@ import xxhash
 from torch.utils.data import DataLoader
 
 from onward.data import inspection, sampler
-from onward.data.cursor import LoadedBatch, LoaderContext, SampleId
+from onward.data.cursor import LoadedBatch, LoaderContext
 from onward.data.fetcher import Fetcher
 from onward.data.indexed import PROBE_KEYS, REFERENCES, IndexedCursor, Planned
+from onward.rundir.quarantine import SampleId
 from onward.utils import digests, pytree
 
 
@@ -78,7 +79,7 @@ class MapStyleCursor(IndexedCursor):
 
     def _workers(self) -> int:
         cap, wanted = self.context.worker_cap, self._source.num_workers
-        if self.context.careful_step is not None and self.context.careful_step >= self.step:
+        if (careful := self.context.hints.careful) and careful["step"] >= self.step:
             wanted = max(wanted, 1)  # so that a sample which kills its process kills only a worker
         return wanted if cap is None else min(cap, wanted)
 
@@ -87,7 +88,7 @@ class MapStyleCursor(IndexedCursor):
             keys = [[indices[one] for one in key] if isinstance(key, list) else indices[key] for key in keys]
         return keys
 
-    def bookmark(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         last = _digest(self._last.keys) if self._last else self._expected
         pulls = self._batches.pulls if self._batches else self._pulls
         objects = _digest_of_objects(self._last.keys) if self._last else self._expected_objects
@@ -100,12 +101,12 @@ class MapStyleCursor(IndexedCursor):
             "objects": objects,
         }
 
-    def seek(self, bookmark: dict[str, Any]) -> None:
-        self._taken, self._consumed = bookmark.get("taken", 0), bookmark.get("consumed", 0)
-        self._expected, self._pulls = bookmark.get("last", ""), bookmark.get("pulls", 0)
-        self._expected_objects = bookmark.get("objects", "")
-        if self._stride and bookmark.get("stride") and bookmark["stride"] != self._stride:
-            self._consumed += self._taken * math.prod(bookmark["stride"])
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._taken, self._consumed = state.get("taken", 0), state.get("consumed", 0)
+        self._expected, self._pulls = state.get("last", ""), state.get("pulls", 0)
+        self._expected_objects = state.get("objects", "")
+        if self._stride and state.get("stride") and state["stride"] != self._stride:
+            self._consumed += self._taken * math.prod(state["stride"])
             self._taken, self._expected, self._pulls = 0, "", 0
             self._note_inexact(
                 f"the batch size or the number of ranks has changed. The epoch goes on after the {self._consumed:,} "
@@ -182,7 +183,7 @@ class FunctionCursor(IndexedCursor):
     def fingerprint(self) -> dict[str, Any]:
         return {"fingerprint": inspection.own_fingerprint(self._function)}
 
-    def seek(self, bookmark: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """The step says it all."""
 
     def dataset_size(self) -> int:

@@ -22,10 +22,10 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from onward.data.failure import NO_SLOT, Failure
+from onward.errors import STOP_SIGNALS
 from onward.state import rng
 from onward.utils.memory import sweep_shared
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 JOB, SLOT, TICKS = range(3)
 """Places in the array through which a worker shows its progress."""
 

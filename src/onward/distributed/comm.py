@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 # One rank may validate for hours while the rest wait. `Stragglers` tells that from a hang, which gloo cannot.
 _GLOO_TIMEOUT = timedelta(days=7)
-_MOST_VOTES = 6
+_MOST_VALUES = 6
 _CURE = "Every rank must take the same path through the loop: decide on all ranks together to skip or to break."
 
 
@@ -30,49 +31,61 @@ class PeerLost(RuntimeError):
     """Another rank died or cannot be reached."""
 
 
-class Communicator:
-    """A gloo group of its own, so that votes never pair with the model's collectives nor wait for a device."""
+def rank_and_world() -> tuple[int, int]:
+    """Returns this process's rank and the number of ranks."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
-    def __init__(self, *, alone: bool = False) -> None:
-        self.rank, self.world = 0, 1
+
+class Communicator:
+    """Collectives on a gloo group of Onward's own, which never pair with the model's and never wait for a device.
+
+    Args:
+        report: Gets a topic and a text when a wait is long. Without it, nobody looks for the rank that is late.
+        patience: The seconds after which a wait for an idle rank ends.
+        alone: Act as the only rank.
+    """
+
+    def __init__(
+        self, report: Callable[[str, str], None] | None = None, patience: float = 0.0, *, alone: bool = False
+    ) -> None:
+        self.rank, self.world = (0, 1) if alone else rank_and_world()
         self.place = "outside the loops"
         """Where this rank is. Ranks that meet in different places halt."""
-        self._group: Any = None
+        self._group: Any = dist.new_group(backend="gloo", timeout=_GLOO_TIMEOUT) if self.world > 1 else None
         self._count = 0
-        self._stragglers: Stragglers | None = None
-        self._watch: Callable[[], Callable[[], tuple[str, bool] | None]] = lambda: lambda: None
-        if not alone and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            self.rank, self.world = dist.get_rank(), dist.get_world_size()
-            self._group = dist.new_group(backend="gloo", timeout=_GLOO_TIMEOUT)
-
-    def watch_stragglers(self, patience: float, report: Callable[[str, str], None]) -> None:
-        """From now on a long wait is given to `report`, with a topic, and one for an idle rank ends at `patience`."""
-        if self._group is not None:
-            found = Stragglers(self._group.group_name, self.rank, self.world, lambda: (self._count, self.place))
-            self._stragglers, self._watch = found, lambda: found.watch(patience, report)
+        self._work: Any = None
+        self._stragglers = None
+        if self._group is not None and report is not None:
+            self._stragglers = Stragglers(self._group.group_name, lambda: (self._count, self.place), patience, report)
 
     def close(self) -> None:
+        """Destroys the group, unless a collective is stuck in it, since gloo would wait for that."""
         if self._stragglers is not None:
             self._stragglers.close()
+        if self._group is not None and (self._work is None or self._work.is_completed()):
+            with suppress(ValueError, RuntimeError, AssertionError):  # the script may have destroyed all groups
+                dist.destroy_process_group(self._group)
+            self._group = self._work = None
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def all_reduce_max(self, votes: Sequence[int]) -> list[int]:
-        """The largest of each vote over all ranks."""
+    def all_reduce_max(self, values: Sequence[int]) -> list[int]:
+        """Returns the largest of each number over all ranks."""
         if self._group is None:
-            return list(votes)
-        return self._meet(votes)
+            return list(values)
+        return self._all_reduce(values)
 
-    def _meet(self, votes: Sequence[int]) -> list[int]:
-        """Every all-reduce has the same size and says what it is for, so that two different ones cannot pair."""
-        code = zlib.crc32(f"{self.place} {len(votes)}".encode())
-        padding = [0] * (_MOST_VOTES - len(votes))
-        tensor = torch.tensor([code, -code, *votes, *padding], dtype=torch.int64, device="cpu")
+    def _all_reduce(self, values: Sequence[int]) -> list[int]:
+        """Makes an all-reduce that has a fixed size and says what it is for, so that two different ones cannot pair."""
+        code = zlib.crc32(f"{self.place} {len(values)}".encode())
+        padding = [0] * (_MOST_VALUES - len(values))
+        tensor = torch.tensor([code, -code, *values, *padding], dtype=torch.int64, device="cpu")
         self._count += 1
         try:
-            self._wait(dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group, async_op=True))
+            self._work = dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group, async_op=True)
+            self._wait(self._work)
         except PeerLost:
             raise
         except RuntimeError as error:
@@ -85,7 +98,7 @@ class Communicator:
                 f"The ranks are out of step: rank {other} is {places[other][1]}, while rank 0 is {places[0][1]}. "
                 + _CURE
             )
-        return result[: len(votes)]
+        return result[: len(values)]
 
     def _wait(self, work: Any) -> None:
         look = None
@@ -97,20 +110,20 @@ class Communicator:
                 if work.is_completed():
                     work.wait()
                     return
-            look = look or self._watch()
-            if verdict := look():
+            look = look or (self._stragglers and self._stragglers.watch())
+            if look and (verdict := look()):
                 text, deadlocked = verdict
                 if deadlocked:
                     raise RankMismatch(f"The ranks are out of step. {text}. {_CURE}")
                 raise PeerLost(f"{text}. If it is only slow, raise Policy(rank_wait=...).")
 
-    def any(self, vote: bool) -> bool:
-        return bool(self.all_reduce_max([vote])[0])
+    def any(self, flag: bool) -> bool:
+        return bool(self.all_reduce_max([flag])[0])
 
     def all_gather(self, value: T) -> list[T]:
         if self._group is None:
             return [value]
-        self._meet(())
+        self._all_reduce(())
         return self._gather(value)
 
     def _gather(self, value: T) -> list[T]:
@@ -122,6 +135,6 @@ class Communicator:
         return values
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value, on every rank."""
+        """Returns rank 0's value on every rank."""
         chosen: Any = self.all_gather(value if self.is_main else None)[0]
         return chosen  # type: ignore[no-any-return]

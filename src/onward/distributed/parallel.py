@@ -14,13 +14,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from onward.distributed.comm import Communicator
-from onward.state.tracked import Tracked
 
 
 class Parallel:
-    """With one rank, all of this does nothing."""
+    """Stands in for the collectives of the DDP and FSDP2 wrappers around `models`. With one rank it does nothing."""
 
-    def __init__(self, tracked: Tracked, comm: Communicator) -> None:
+    def __init__(self, models: list[nn.Module], comm: Communicator) -> None:
         self._comm = comm
         self._replicated: list[Any] = []
         self._sharded: list[Any] = []
@@ -33,10 +32,10 @@ class Parallel:
         self._own_group: Any = None
         self.inexact = ""
         if comm.world > 1:
-            self._find(tracked)
+            self._find(models)
 
-    def _find(self, tracked: Tracked) -> None:
-        modules = list({id(m): m for handler in tracked.modules for m in handler.target.modules()}.values())
+    def _find(self, models: list[nn.Module]) -> None:
+        modules = list({id(m): m for model in models for m in model.modules()}.values())
         places = {id(module): place for place, module in enumerate(modules)}
         # Many scripts track the bare model and call the wrapper.
         wrappers = [
@@ -99,14 +98,12 @@ class Parallel:
         for wrapper, flag in zip(self._replicated, flags, strict=False):
             wrapper.require_forward_param_sync = flag
 
-    @contextmanager
-    def forward(self, *, last: bool) -> Iterator[None]:
-        """Around one part's forward and backward passes. Only the last part's gradients are reduced."""
-        self._entered = []
-        with ExitStack() as stack:
-            for wrapper in () if last else self._replicated:
-                stack.enter_context(wrapper.no_sync())
-            yield
+    def forward(self, *, last: bool) -> ExitStack:
+        """Returns a context for one chunk's passes. Only the last chunk's gradients are reduced."""
+        self._entered, stack = [], ExitStack()
+        for wrapper in () if last else self._replicated:
+            stack.enter_context(wrapper.no_sync())
+        return stack
 
     def finished_forward(self) -> None:
         self._order = self._entered
@@ -123,12 +120,12 @@ class Parallel:
 
     def abandon_step(self) -> None:
         """On all ranks together. Where the forward pass went through, DDP would reduce in the next backward pass."""
-        self.abandon_forward()
+        self._abandon_forward()
         for wrapper, parameters in self._reduced:
             if all(parameter.requires_grad for parameter in parameters):
                 _reduce_nothing(wrapper, parameters)
 
-    def abandon_forward(self) -> None:
+    def _abandon_forward(self) -> None:
         roots = [module for module in self._sharded if module._get_fsdp_state()._is_root]
         for module in roots:
             module.reset_iter_state()
@@ -152,9 +149,16 @@ class Parallel:
             self._entered = []
             self.stand_in()
 
-    def call_round(self) -> None:
+    @contextmanager
+    def probe_round(self) -> Iterator[None]:
+        """Surrounds one chunk's passes inside `probing`."""
+        self._entered = []
         if self._sharded:
             self._comm.any(True)
+        yield
+        if self._sharded:
+            self.stand_in()
+            self._abandon_forward()
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -44,10 +44,13 @@ def _collectives_begun() -> int:
 class Stragglers:
     """While a rank makes no progress, a thread of its own posts where it is in the ranks' key-value store."""
 
-    def __init__(self, name: str, rank: int, world: int, progress: Callable[[], tuple[int, str]]) -> None:
+    def __init__(
+        self, name: str, progress: Callable[[], tuple[int, str]], patience: float, report: Callable[[str, str], None]
+    ) -> None:
         """`progress` gives the number of all-reduces that this rank has begun, and its place in the loop."""
         self._store = dist.distributed_c10d.PrefixStore(f"onward/{name}", dist.distributed_c10d._get_default_store())
-        self._rank, self._world, self._progress = rank, world, progress
+        self._rank, self._world, self._progress = dist.get_rank(), dist.get_world_size(), progress
+        self._patience, self._report = patience, report
         self._trainer, self._closed = threading.get_ident(), threading.Event()
         self._thread = threading.Thread(target=self._post, name="onward-ranks", daemon=True)
         self._thread.start()
@@ -74,8 +77,8 @@ class Stragglers:
                 return dict(json.loads(self._store.get(str(rank))))
         return {}
 
-    def watch(self, patience: float, report: Callable[[str, str], None]) -> Callable[[], tuple[str, bool] | None]:
-        """For one wait. Call the result after each `TICK` of it.
+    def watch(self) -> Callable[[], tuple[str, bool] | None]:
+        """Returns a function to call after each `TICK` of one wait.
 
         That returns nothing while waiting makes sense, and then why not, and whether the ranks are deadlocked.
         """
@@ -85,7 +88,7 @@ class Stragglers:
             nonlocal waited
             waited += TICK  # counted, so that a suspended job does not wake to a timeout
             count, place = self._progress()
-            for rank in range(self._world) if waited >= min(3 * TICK, patience) else ():
+            for rank in range(self._world) if waited >= min(3 * TICK, self._patience) else ():
                 posted = self._posted_by(rank)
                 if rank == self._rank or posted.get("count", -1) >= count:
                     if rank < self._rank:  # the first of those that wait speaks for all
@@ -98,10 +101,10 @@ class Stragglers:
                 text = f"Rank {self._rank} has waited {waited:.0f} s {place} for rank {rank}, which {there}"
                 if answers and posted["idle"] >= _DEADLOCK_AFTER and posted["begun"] > _collectives_begun():
                     return f"{text}, in a collective that rank {self._rank} has passed by", True
-                if max(posted.get("idle", 0) if answers else 0, silent[rank]) >= patience:
+                if max(posted.get("idle", 0) if answers else 0, silent[rank]) >= self._patience:
                     return text, False
                 if waited >= _REPORT_AFTER:
-                    report(f"{rank} {posted['where'] if answers else ''}", text)
+                    self._report(f"{rank} {posted['where'] if answers else ''}", text)
             return None
 
         return look

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import psutil
@@ -15,12 +15,9 @@ from onward.state.tracked import Tracked, address
 from onward.utils import digests, pytree
 
 
-def _leaves(value: Any, route: serialization.Route = ()) -> Iterator[tuple[serialization.Route, Any]]:
-    if len(route) < serialization.DEEPEST and isinstance(value, Mapping):
-        for key in sorted(value, key=str):
-            yield from _leaves(value[key], (*route, key))
-    else:
-        yield route, value
+def _leaves(value: Any, route: pytree.Route = ()) -> list[tuple[pytree.Route, Any]]:
+    found = [(place, node) for place, node, is_leaf in pytree.walk(value, Mapping, route) if is_leaf]
+    return sorted(found, key=lambda leaf: list(map(str, leaf[0])))
 
 
 def checksum(value: Any) -> str:
@@ -28,8 +25,10 @@ def checksum(value: Any) -> str:
 
 
 class StepTracer:
-    def __init__(self, tracked: Tracked, variables: variables.Variables) -> None:
-        self._tracked, self._variables = tracked, variables
+    """Takes checksums of the batch and the state around each step."""
+
+    def __init__(self, tracked: Tracked) -> None:
+        self._tracked = tracked
         self._others: dict[str, Any] | None = None
 
     def before(self, batches: list[Any]) -> dict[str, Any]:
@@ -37,7 +36,6 @@ class StepTracer:
             self._others = variables.everything(self._tracked)
         return {
             "batch": checksum(batches),
-            "variables": self._variables.carried(),
             "random": {name: checksum(state) for name, state in rng.capture().items()},
             "rates": [],
         }

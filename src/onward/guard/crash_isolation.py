@@ -4,14 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from onward.context.run_context import RunContext
+from onward.data.cursor import LoadedBatch
 from onward.guard.diagnose import Culprit
 from onward.guard.forward_backward import ForwardBackward
-from onward.guard.micro_batch import Chunk, ChunkLimit, MicroBatch, cycled
+from onward.guard.micro_batch import Chunk, MicroBatch, cycled
 from onward.rundir.heartbeat import Death, Heartbeat
+from onward.rundir.quarantine import BadSample
+from onward.rundir.rollback_log import ChunkLimit
+
+_BODY = -1
+"""In place of a call of `run.step`, when the process died in a body that steps by hand."""
+
+
+def kills_manual_step(context: RunContext, loaded: LoadedBatch, step: int) -> bool:
+    """Tells whether this batch has killed a body that steps by hand twice, and if so sets it aside whole."""
+    quarantine, rank = context.quarantine, context.comm.rank
+    if quarantine.found_in_step(step, _BODY, rank):
+        return True
+    # If the batch before died as well, it is not the data.
+    if not context.hints.is_careful_at(step) or quarantine.found_in_step(step - 1, _BODY, rank):
+        return False
+    if deaths := context.hints.deaths_of(rank, _BODY):
+        outcome = "It is passed over whole; run.step would find the sample."
+        loaded.cursor.exclude([BadSample(loaded.label(), deaths[0]["reason"])], step, outcome, _BODY)
+    else:
+        context.heartbeat.note_suspect({"slot": "", "call": _BODY})
+    return bool(deaths)
 
 
 def known_culprits(micro_batches: list[MicroBatch], deaths: list[Death], step: int) -> list[Culprit]:
-    """The suspects under which earlier attempts died, as the supervisor passed them on."""
+    """Returns the suspects under which earlier attempts died, as the supervisor passed them on."""
     culprits = []
     for death in deaths:
         number, _, sample = death["slot"].partition(":")
@@ -28,7 +51,7 @@ def known_culprits(micro_batches: list[MicroBatch], deaths: list[Death], step: i
 def try_each(
     passes: ForwardBackward, micro_batches: list[MicroBatch], limit: ChunkLimit, heartbeat: Heartbeat, call: int
 ) -> None:
-    """If this returns, no sample kills by itself. If not, the supervisor finds the suspect's name in the pulse."""
+    """Tries each sample by itself. If one kills the process, the supervisor finds its name in the heartbeat."""
     for micro_batch in micro_batches:
         for slot, chunks in _suspects(passes, micro_batch, limit):
             heartbeat.note_suspect({"slot": slot, "call": call})
@@ -37,7 +60,7 @@ def try_each(
 
 
 def _suspects(passes: ForwardBackward, micro_batch: MicroBatch, limit: ChunkLimit) -> Iterator[tuple[str, list[Chunk]]]:
-    """Another batch goes first, with nobody under suspicion: a step that dies whatever its data blames no sample."""
+    """Yields each sample's slot and chunks. Another batch goes first, so that a step that always dies blames none."""
     other = next(micro_batch.loaded.others(), None) if micro_batch.loaded and micro_batch.rebuild else None
     if other is not None and micro_batch.rebuild is not None:
         passes.probe(micro_batch.chunks_of_batch(micro_batch.rebuild(other.batch), other.count, limit))

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from onward.data.cursor import SampleId
 from onward.guard import bisection, nan_trace
 from onward.guard.faults import Fault, FaultKind
 from onward.guard.forward_backward import ForwardBackward, PassResult
 from onward.guard.index_checks import OutOfRange, place_of
-from onward.guard.micro_batch import Chunk, ChunkLimit, MicroBatch, cycled
+from onward.guard.micro_batch import Chunk, MicroBatch, cycled
+from onward.rundir.quarantine import SampleId
+from onward.rundir.rollback_log import ChunkLimit
 from onward.state.tracked import Tracked
 
 _SEARCH_TRIES = 14

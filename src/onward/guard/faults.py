@@ -68,6 +68,9 @@ class Fault:
         return self.kind is other.kind and type(self.error) is type(other.error)
 
 
+ON_ANOTHER_RANK = Fault(FaultKind.ELSEWHERE, "fails on another rank")
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True

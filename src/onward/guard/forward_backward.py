@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,19 +12,17 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from onward.distributed.comm import Communicator, PeerLost
-from onward.distributed.parallel import Parallel
-from onward.errors import Explained, UsageError
+from onward.context.run_context import RunContext
+from onward.distributed import step_sync
+from onward.distributed.comm import PeerLost
+from onward.errors import Explained
 from onward.guard import gradients
-from onward.guard.faults import Fault, FaultKind, ruins_device
+from onward.guard.executor import StepExecutor
+from onward.guard.faults import ON_ANOTHER_RANK, Fault, FaultKind, ruins_device
 from onward.guard.index_checks import BoundsCheck
 from onward.guard.micro_batch import Chunk
 from onward.guard.undo import Undo
-from onward.rundir.heartbeat import Heartbeat
 from onward.state import sharding
-from onward.state.tracked import Tracked
-
-Reduction = str | Callable[[Any], Any]
 
 
 class RanksOutOfStep(RuntimeError):
@@ -37,6 +35,8 @@ class RanksOutOfStep(RuntimeError):
 
 @dataclass
 class PassResult:
+    """What a forward and backward pass gave, or the fault that it met."""
+
     fault: Fault | None = None
     loss: float = math.nan
     norm: float = math.nan
@@ -45,21 +45,9 @@ class PassResult:
     weights: list[float] = field(default_factory=list)
 
 
-@dataclass
-class Bench:
-    """What the trials of all steps share."""
-
-    tracked: Tracked
-    undo: Undo
-    parallel: Parallel
-    comm: Communicator
-    heartbeat: Heartbeat
-    min_scale: float
-
-
 @contextmanager
 def uncompiled() -> Iterator[None]:
-    """Hooks and checks do not reach into compiled code."""
+    """Turns torch.compile off for a block, since hooks and checks do not reach into compiled code."""
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -67,164 +55,120 @@ def uncompiled() -> Iterator[None]:
 
 
 class ForwardBackward:
-    def __init__(
-        self,
-        bench: Bench,
-        loss_fn: Callable[[Any], Any],
-        reduction: Reduction,
-        optimizer: torch.optim.Optimizer,
-        parameters: list[torch.Tensor],
-        scaler: torch.amp.GradScaler | None,
-    ) -> None:
-        self._bench, self._loss_fn, self._reduction = bench, loss_fn, reduction
-        self.optimizer, self.parameters, self.scaler = optimizer, parameters, scaler
-        bench.undo.save()
-        self.mark = bench.tracked.mark_step()
-        self._flags = bench.parallel.flags()
+    """Makes the passes of one call of `run.step`, and can put back all that they change.
+
+    Args:
+        context: The run's context.
+        executor: What computes the loss and the gradients.
+        undo: What copies the model's buffers. It takes its copy here.
+        parameters: The parameters whose gradients are checked.
+    """
+
+    def __init__(self, context: RunContext, executor: StepExecutor, undo: Undo, parameters: list[torch.Tensor]) -> None:
+        self._context, self._undo, self.executor, self.parameters = context, undo, executor, parameters
+        undo.save()
+        self.mark = context.tracked.mark_step()
+        self._flags = context.parallel.flags()
 
     def undo(self) -> None:
-        self.optimizer.zero_grad()
-        self._bench.undo.restore()
-        self._bench.tracked.return_to(self.mark)
-        self._bench.parallel.set_flags(self._flags)
-
-    def _divisors(self, chunks: list[Chunk]) -> list[float]:
-        """Divided, not multiplied: `loss / n` is what a plain loop does, and has other bits."""
-        if len(chunks) == 1 or self._reduction == "sum":
-            return [1.0] * len(chunks)
-        sizes = [float(self._reduction(chunk.batch)) if callable(self._reduction) else chunk.size for chunk in chunks]
-        total = sum(sizes)
-        return [total / size if size else math.inf for size in sizes]
-
-    def _forward(self, batch: Any) -> tuple[torch.Tensor, Any]:
-        result = self._loss_fn(batch)
-        loss, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            found = (
-                f"a tensor of shape {tuple(loss.shape)}"
-                if isinstance(loss, torch.Tensor)
-                else f"a {type(loss).__name__}"
-            )
-            raise UsageError(
-                f"loss_fn returned {found}. It must return the loss as a tensor of one element, or (loss, aux)."
-            )
-        return loss, aux
+        """Puts the gradients, buffers, generators and `State`s back as they were before the first pass."""
+        self.executor.zero_grad()
+        self._undo.restore()
+        self._context.tracked.return_to(self.mark)
+        self._context.parallel.set_flags(self._flags)
 
     def run(self, chunks: list[Chunk], *, low_scale: bool = False) -> PassResult:
-        """For all ranks together. If one rank fails, all get a fault."""
-        result = _released(self._run(chunks, low_scale))
-        self._bench.undo.end_audit()
-        return result
-
-    def _run(self, chunks: list[Chunk], low_scale: bool) -> PassResult:
-        bench, comm = self._bench, self._bench.comm
-        if comm.world == 1 and len(chunks) == 1:
-            return self._run_alone(chunks[0], low_scale)
-        divisors = self._divisors(chunks)
-        if bench.parallel.sharded:  # each pass is a collective, so all ranks make as many
-            idle = comm.all_reduce_max([len(chunks)])[0] - len(chunks)
-            chunks, divisors = chunks + chunks[:1] * idle, divisors + [math.inf] * idle
-        result, total = PassResult(weights=[1 / divisor for divisor in divisors]), None
-        gradients.clear(self.optimizer)
-        for number, (chunk, divisor) in enumerate(zip(chunks, divisors, strict=True), 1):
-            last = number == len(chunks)
-            collective = comm.world > 1 and (last or bench.parallel.sharded)
-            if divisor == math.inf and comm.world == 1 and (total is not None or not last):
-                result.aux.append(None)  # it weighs nothing, and its mean loss may well be 0/0
-                continue
-            with bench.parallel.forward(last=last):
-                loss = None
-                if result.fault is None:
-                    with self._catching(
-                        result, collective=comm.world > 1 and not bench.parallel.survives_forward_error
-                    ):
-                        loss, aux = self._forward(chunk.batch)
-                        result.aux.append(aux)
-                        bench.parallel.finished_forward()
-                if loss is not None and collective and not _reaches_a_parameter(loss, self.parameters):
-                    # This rank's backward pass would join no reduction, and the others would wait for good.
-                    result.fault = Fault(FaultKind.ERROR, "gives a loss that depends on no parameter")
-                if loss is None:
-                    bench.parallel.stand_in()
-                if collective and comm.any(result.fault is not None):
-                    bench.parallel.abandon_step()
-                    return PassResult(result.fault or Fault(FaultKind.ELSEWHERE, "fails on another rank"))
-                if loss is not None:
-                    with self._catching(result, collective=collective):
-                        loss = loss if divisor == 1 else loss / divisor
-                        self._backward(loss, low_scale)
-                        total = loss.detach() if total is None else total + loss.detach()
-        if result.fault is None and total is not None:
-            self._judge(result, total, low_scale)
-        return result
-
-    def _run_alone(self, chunk: Chunk, low_scale: bool) -> PassResult:
-        """The usual case, without the cost of the others."""
-        gradients.clear(self.optimizer)
-        try:
-            loss, aux = self._forward(chunk.batch)
-            self._backward(loss, low_scale)
-        except Exception as error:
-            return PassResult(_fault_of(error))
-        result = PassResult(aux=[aux], weights=[1.0])
-        self._judge(result, loss.detach(), low_scale)
-        return result
+        """Makes a pass on all ranks together. With `low_scale`, a scaler's scale is the policy's lowest."""
+        return self._checked(*self._passes(chunks, low_scale=low_scale), low_scale=low_scale)
 
     def probe(self, chunks: list[Chunk], *, backward: bool = True) -> PassResult:
-        """For this rank alone, inside `Parallel.probing`. It is undone afterwards."""
-        result = _released(self._probe(chunks, backward))
-        self._bench.undo.end_audit()
+        """Makes a pass on this rank alone, with its ids checked, and undoes it. It belongs in `Parallel.probing`."""
+        backward = backward and not self._context.parallel.sharded
+        with uncompiled(), BoundsCheck(self._context.tracked):
+            result, total = self._passes(chunks, low_scale=True, probing=True, backward=backward)
+        result = self._checked(result, total, low_scale=True)
         self.undo()
         return result
 
-    def _probe(self, chunks: list[Chunk], backward: bool) -> PassResult:
-        bench = self._bench
-        backward = backward and not bench.parallel.sharded
-        result, total = PassResult(), None
-        with uncompiled():
-            for chunk, divisor in zip(chunks, self._divisors(chunks), strict=True):
-                if result.fault is not None or (divisor == math.inf and len(chunks) > 1):
-                    continue
-                bench.heartbeat.beat()
-                bench.parallel.call_round()
-                with bench.parallel.forward(last=True):
-                    with self._catching(result), BoundsCheck(bench.tracked):
-                        loss = self._forward(chunk.batch)[0] / divisor
+    def _passes(
+        self, chunks: list[Chunk], *, low_scale: bool, probing: bool = False, backward: bool = True
+    ) -> tuple[PassResult, torch.Tensor | None]:
+        """Adds up the chunks' gradients. Returns the total loss beside the result, which is not yet checked."""
+        executor, comm, parallel = self.executor, self._context.comm, self._context.parallel
+        together, divisors = comm.world > 1 and not probing, executor.divisors(chunks)
+        if together and parallel.sharded:
+            idle = step_sync.chunk_count(comm, len(chunks)) - len(chunks)
+            chunks, divisors = chunks + chunks[:1] * idle, divisors + [math.inf] * idle
+        result, total = PassResult(weights=[1 / divisor for divisor in divisors]), None
+        executor.zero_grad()
+        for number, (chunk, divisor) in enumerate(zip(chunks, divisors, strict=True), 1):
+            last = number == len(chunks)
+            reduces = together and (last or parallel.sharded)
+            weightless = divisor == math.inf and (probing or total is not None or not last)  # its mean may be 0/0
+            if not together and (weightless or result.fault):
+                result.aux.append(None)
+                continue
+            self._context.heartbeat.beat()
+            with parallel.probe_round() if probing else parallel.forward(last=last):
+                loss = None
+                try:
+                    if result.fault is None:
+                        loss, aux = executor.forward(chunk.batch)
+                        result.aux.append(aux)
+                except Exception as error:
+                    result.fault = _fault_of(error, strands=together and not parallel.survives_forward_error)
+                if together and self._any_rank_failed(result, loss, reduces=reduces):
+                    return PassResult(result.fault or ON_ANOTHER_RANK), None
+                try:
+                    if loss is not None:
+                        loss = loss if divisor == 1 else loss / divisor
                         total = loss.detach() if total is None else total + loss.detach()
                         if backward:
-                            self._backward(loss, low_scale=True)
-                    if bench.parallel.sharded:
-                        bench.parallel.stand_in()
-                        bench.parallel.abandon_forward()
+                            executor.backward(self._scaled(loss, low_scale))
+                except Exception as error:
+                    result.fault = _fault_of(error, strands=reduces)
+        return result, total
+
+    def _any_rank_failed(self, result: PassResult, loss: torch.Tensor | None, *, reduces: bool) -> bool:
+        """Keeps the ranks' collectives matched after a forward pass, and tells whether the backward pass is off."""
+        parallel = self._context.parallel
+        if loss is None:
+            parallel.stand_in()
+        else:
+            parallel.finished_forward()
+            if reduces and not _reaches_a_parameter(loss, self.parameters):
+                # This rank's backward pass would join no reduction, and the others would wait for good.
+                result.fault = Fault(FaultKind.ERROR, "gives a loss that depends on no parameter")
+        if failed := reduces and step_sync.before_backward(self._context.comm, failed=result.fault is not None):
+            parallel.abandon_step()
+        return failed
+
+    def _scaled(self, loss: torch.Tensor, low_scale: bool) -> torch.Tensor:
+        if (scaler := self.executor.scaler) is None:
+            return loss
+        return loss * self._context.policy.min_scale if low_scale else scaler.scale(loss)
+
+    def _checked(self, result: PassResult, total: torch.Tensor | None, *, low_scale: bool) -> PassResult:
         if result.fault is None and total is not None:
-            self._judge(result, total, low_scale=True)
+            self._judge(result, total, low_scale)
+        elif result.fault is not None and result.fault.error is not None:
+            result.fault.release()  # or a retry would need room for this pass's activations beside its own
+            result.aux = []
+        self._undo.end_audit()
         return result
 
-    @contextmanager
-    def _catching(self, result: PassResult, *, collective: bool = False) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            result.fault = _fault_of(error)
-            if collective:
-                raise RanksOutOfStep(result.fault) from error
-
-    def _backward(self, loss: torch.Tensor, low_scale: bool) -> None:
-        if self.scaler is not None:
-            loss = loss * self._bench.min_scale if low_scale else self.scaler.scale(loss)
-        loss.backward()
-
     def _judge(self, result: PassResult, loss: torch.Tensor, low_scale: bool) -> None:
-        if self.scaler is not None and not low_scale:
-            self.scaler.unscale_(self.optimizer)
+        scaler = self.executor.scaler
+        if scaler is not None and not low_scale:
+            scaler.unscale_(self.executor.optimizer.target)
         # The norm overflows before an optimizer's squares do, so it also catches gradients that are merely huge.
         norm = result.norm_tensor = gradients.norm_of(self.parameters)
         norm = norm.full_tensor() if sharding.is_distributed(norm) else norm  # type: ignore[attr-defined]
-        if self.scaler is not None and low_scale:
-            norm = (norm / self._bench.min_scale).square().sqrt()
+        if scaler is not None and low_scale:
+            norm = (norm / self._context.policy.min_scale).square().sqrt()
         loss = loss.full_tensor() if sharding.is_distributed(loss) else loss  # type: ignore[attr-defined]
         checks = [loss, norm]
-        if (buffers := self._bench.undo.magnitude(loss.device)) is not None:
+        if (buffers := self._undo.magnitude(loss.device)) is not None:
             checks.append(buffers)
         if loss.is_cpu:
             values = [check.item() for check in checks]
@@ -233,18 +177,10 @@ class ForwardBackward:
         result.loss, result.norm = values[:2]
         if not math.isfinite(result.loss):
             result.fault = Fault(FaultKind.NON_FINITE, f"gives {_a(result.loss)} loss")
-        elif not math.isfinite(values[-1]) and (flaw := self._bench.undo.first_flaw()):
+        elif not math.isfinite(values[-1]) and (flaw := self._undo.first_flaw()):
             result.fault = Fault(FaultKind.NON_FINITE, flaw)
         elif not math.isfinite(result.norm):
             result.fault = Fault(FaultKind.NON_FINITE, f"gives {_a(result.norm)} gradient", in_gradient=True)
-
-
-def _released(result: PassResult) -> PassResult:
-    """Without this, a retry would need room for the failed pass's activations beside its own."""
-    if result.fault is not None and result.fault.error is not None:
-        result.fault.release()
-        result.aux = []
-    return result
 
 
 def _reaches_a_parameter(loss: torch.Tensor, parameters: list[torch.Tensor]) -> bool:
@@ -263,9 +199,12 @@ def _reaches_a_parameter(loss: torch.Tensor, parameters: list[torch.Tensor]) -> 
     return False
 
 
-def _fault_of(error: Exception) -> Fault:
+def _fault_of(error: Exception, *, strands: bool) -> Fault:
+    """Classifies an error, or raises if it is beyond recovery, as when it `strands` other ranks in a collective."""
     if isinstance(error, Explained | PeerLost) or ruins_device(error):
         raise error
+    if strands:
+        raise RanksOutOfStep(Fault.of(error)) from error
     return Fault.of(error)
 
 

@@ -4,32 +4,32 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
-from onward.distributed.comm import Communicator
+from onward.context.run_context import RunContext
+from onward.distributed import step_sync
 from onward.errors import Halt
 from onward.guard.loss_stats import LossStats
-from onward.guard.rollback_log import Divergence, RollbackLog
-from onward.policy import Policy
-from onward.rundir.journal import Journal
-from onward.state.tracked import Tracked
+from onward.rundir.rollback_log import Divergence
 from onward.utils import units
 
 _SPIKES_APART = 100
 
 
 class HealthMonitor:
-    """All ranks call it alike. Each has its own losses, so what follows from one is put to a vote first."""
+    """Judges losses and weights from step to step. All ranks call it alike.
 
-    def __init__(
-        self, tracked: Tracked, rollback_log: RollbackLog, policy: Policy, journal: Journal, comm: Communicator
-    ) -> None:
-        self._tracked, self._policy, self._journal, self._comm = tracked, policy, journal, comm
-        self.rollback_log = rollback_log
+    Args:
+        context: The run's context.
+        on_divergence: Is called, on all ranks, when the run has to roll back.
+    """
+
+    def __init__(self, context: RunContext, on_divergence: Callable[[Divergence], None]) -> None:
+        self._tracked, self._policy, self._journal = context.tracked, context.policy, context.journal
+        self._comm, self._rollback_log, self._on_divergence = context.comm, context.rollback_log, on_divergence
         self.loss_stats: defaultdict[int, LossStats] = defaultdict(LossStats)
         """One for each `run.step` of the loop's body."""
-        self.divergence: Divergence | None = None
         self._skipped_in_a_row: dict[int, int] = {}
         self._sound_at: int | None = None
         self._reported_nan_at = -_SPIKES_APART
@@ -42,10 +42,10 @@ class HealthMonitor:
 
     def restore(self, state: dict[str, Any], step: int) -> None:
         self.loss_stats = defaultdict(
-            LossStats, {call: LossStats.from_dict(stats) for call, stats in state["trends"].items()}
+            LossStats, {call: LossStats.from_dict(stats) for call, stats in state.get("trends", {}).items()}
         )
-        self._skipped_in_a_row = dict(state["skipped"])
-        self._sound_at, self.divergence = step, None
+        self._skipped_in_a_row = dict(state.get("skipped", {}))
+        self._sound_at = step
 
     def is_spike(self, call: int, loss: float) -> bool:
         return self._policy.spikes != "ignore" and self.loss_stats[call].is_spike(loss, self._policy.spike_deviations)
@@ -79,14 +79,14 @@ class HealthMonitor:
         if (flat := stats.flat_start()) is not None:
             message = (
                 f"The loss has been exactly {'zero' if flat == 0 else format(flat, '.6g')} for the first {stats.seen} "
-                "steps, so nothing is being "
-                "learnt. Check the ids and targets against the model's sizes, and that the optimizer holds this "
-                "model's parameters."
+                "steps, so nothing is being learnt. Check the ids and targets against the model's sizes, and that the "
+                "optimizer holds this model's parameters."
             )
             self._journal.once(f"flat {call}", "warning", message, step=step)
         return True
 
-    def skip(self, step: int, call: int, what: str, *, announce: bool = True) -> None:
+    def skip(self, step: int, call: int, what: str, *, announce: bool = True) -> bool:
+        """Counts a step that is not applied. Returns False if that makes too many in a row."""
         if self._policy.strict:
             raise Halt(f"Halted at step {step:,}, as the policy is strict: {what}.")
         count = self._skipped_in_a_row[call] = self._skipped_in_a_row.get(call, 0) + 1
@@ -98,13 +98,14 @@ class HealthMonitor:
                 "be in a row."
             )
             self._journal.record("skipped", message, step=step)
+        return count <= self._policy.skips
 
     def diverged(self, step: int, call: int, what: str, since: int | None = None) -> None:
         onset = self.loss_stats[call].onset(step if since is None else since)
-        self.divergence = Divergence(step, min(self._comm.all_gather(onset)), what)
+        self._on_divergence(Divergence(step, min(self._comm.all_gather(onset)), what))
 
     def check_weights(self, step: int, finite: Collection[Any] = ()) -> bool:
-        """Whether they are sound after `step` steps. If not, there is trouble."""
+        """Tells whether the weights are finite after `step` steps, and reports a divergence if not."""
         by_rank = self._comm.all_gather(self._tracked.flaws(finite))
         flaws = {name: flaw for found in by_rank for name, flaw in found.items()}
         if not flaws:
@@ -114,18 +115,17 @@ class HealthMonitor:
         others = f", like {units.count(len(flaws) - 1, 'other tensor')}" if len(flaws) > 1 else ""
         what, last = f"{name} became {flaw}{others}", max(0, step - 1)
         # Only in a replay that checks each step is the guilty one known, and known to be no accident.
-        if self.rollback_log.watches(step) and self._sound_at is not None and self._sound_at >= last:
-            self.divergence = Divergence(
-                last, min(self._comm.all_gather(min(last, self.loss_stats[0].onset(step)))), what
-            )
-        else:
-            self.divergence = Divergence(last, None, what)
+        known = self._rollback_log.watches(step) and self._sound_at is not None and self._sound_at >= last
+        onset = min(self._comm.all_gather(min(last, self.loss_stats[0].onset(step)))) if known else None
+        self._on_divergence(Divergence(last, onset, what))
         return False
 
-    def stepped_by_hand(self, step: int, loss: float) -> None:
-        """`loss` is what the body logged under that name."""
-        spike = math.isfinite(loss) and self.is_spike(0, loss)
-        broken, spiked = self._comm.all_reduce_max([not math.isfinite(loss), spike])
+    def stepped_by_hand(self, step: int, loss: float | None) -> None:
+        """Judges the loss that a loop which steps by itself has logged, if all ranks have logged one."""
+        spike = loss is not None and math.isfinite(loss) and self.is_spike(0, loss)
+        missing, broken, spiked = step_sync.after_manual_step(self._comm, loss, spike=spike)
+        if missing or loss is None:
+            return
         if broken:
             if self.check_weights(step + 1) and step >= self._reported_nan_at + _SPIKES_APART:
                 self._reported_nan_at = step

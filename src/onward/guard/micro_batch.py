@@ -10,24 +10,19 @@ from typing import Any
 
 import torch
 
-from onward.data.cursor import LoadedBatch, SampleId
+from onward.data.cursor import LoadedBatch
+from onward.rundir.quarantine import SampleId
+from onward.rundir.rollback_log import ChunkLimit
 from onward.utils import pytree
 
 Split = Callable[[Any], Sequence[Any]]
 _DEEPEST_SPLIT = 24
 
 
-@dataclass(frozen=True)
-class ChunkLimit:
-    """What fits into memory at once."""
-
-    samples: int | None = None
-    halvings: int = 0
-    """How many times the user's `split` is applied."""
-
-
 @dataclass
 class Chunk:
+    """What one forward and backward pass takes: a micro-batch, or a piece of one."""
+
     batch: Any
     size: float
     """Its samples where they can be counted, else its share of a batch."""
@@ -39,25 +34,11 @@ class _Unrelated(Exception):
     pass
 
 
-def _routes(value: Any, route: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if type(value) not in pytree.ATOMS:
-        yield route, value
-    if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _routes(item, (*route, key))
-
-
-def _follow(value: Any, route: tuple[Any, ...]) -> Any:
-    for key in route:
-        value = value[key]
-    return value
-
-
 def rebuilder(given: Any, yielded: Any) -> Callable[[Any], Any] | None:
     """Does to another batch what the loop's body did to this one, if that was only repacking, moving or casting."""
     if given is yielded:
         return lambda batch: batch
-    known = list(_routes(yielded))
+    known = [(route, node) for route, node, _ in pytree.walk(yielded) if type(node) not in pytree.ATOMS]
     by_identity = {id(value): route for route, value in known}
     used = []
 
@@ -66,7 +47,7 @@ def rebuilder(given: Any, yielded: Any) -> Callable[[Any], Any] | None:
             return lambda _: value
         if (same_route := by_identity.get(id(value))) is not None:
             used.append(same_route)
-            return lambda batch: _follow(batch, same_route)
+            return lambda batch: pytree.follow(batch, same_route)
         if isinstance(value, Mapping):
             by_key = {key: plan(item) for key, item in value.items()}
             return lambda batch: pytree.mapping_like(value, {key: make(batch) for key, make in by_key.items()})
@@ -80,7 +61,7 @@ def rebuilder(given: Any, yielded: Any) -> Callable[[Any], Any] | None:
                 and pytree.same(other.to(value.dtype), value)
             ):
                 used.append(route)
-                return lambda batch: _follow(batch, route).to(value.device, value.dtype)
+                return lambda batch: pytree.follow(batch, route).to(value.device, value.dtype)
         raise _Unrelated
 
     try:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,14 +16,15 @@ from onward.checkpoint import loading, store
 from onward.checkpoint.snapshot import Snapshot
 from onward.distributed.comm import Communicator
 from onward.errors import UsageError
+from onward.guard.executor import StepExecutor
 from onward.guard.forward_backward import uncompiled
 from onward.guard.micro_batch import Chunk
 from onward.rundir import checkpoint_index
-from onward.rundir.journal import say
 from onward.rundir.jsonl import AppendLog, read
 from onward.rundir.layout import Folder
 from onward.state import rng, serialization
 from onward.utils import pytree
+from onward.utils.log import say
 
 _MOST_KEPT = 20
 _LARGEST_BATCH = 1 << 28
@@ -63,11 +63,17 @@ class Replay:
     call: int
     stored: dict[str, Any]
     scratch: tempfile.TemporaryDirectory[str]
+    folder: Path
+    """The first rank's scratch folder."""
     exact: bool
     """False if every checkpoint from before the step is gone."""
 
     @classmethod
-    def prepare(cls, path: Path) -> Replay:
+    def from_environment(cls) -> Replay | None:
+        """Copies the run of the reproduction that `ONWARD_REPLAY` names, if it names one."""
+        if not os.environ.get("ONWARD_REPLAY"):
+            return None
+        path = Path(os.environ["ONWARD_REPLAY"])
         try:
             state = loading.read(path).state
             position = state["tracked"]["position"]
@@ -87,20 +93,22 @@ class Replay:
                 os.symlink(file.resolve(), copy.checkpoints / checkpoint.path.name / file.name)
         for target, records in (
             (copy.quarantine, list(read(run.quarantine))),
-            (copy.rollback_log, list(read(run.rollback_log))[: state["decisions"]]),
+            (copy.course, list(read(run.course))[: state["decisions"]]),
         ):
             log = AppendLog(target)
             log.append(*records)
             log.close()
         if not earlier:
             say(f"No checkpoint from before step {position['step']:,} is left, so its batch meets later weights.")
-        return cls(position["step"], position["call"], state["tracked"], scratch, bool(earlier))
+        with closing(Communicator()) as comm:
+            folder = comm.broadcast(copy.path)
+        return cls(position["step"], position["call"], state["tracked"], scratch, folder, bool(earlier))
 
     def is_due(self, step: int, call: int) -> bool:
         return step >= self.step and call == self.call
 
-    def run(self, loss_fn: Callable[[Any], Any], chunks: list[Chunk]) -> NoReturn:
-        """Unguarded, so the error reaches the debugger with the user's frames alive."""
+    def run(self, executor: StepExecutor, chunks: list[Chunk]) -> NoReturn:
+        """Runs the step unguarded, so that the error reaches the debugger with the user's frames alive."""
         batches = [chunk.batch for chunk in chunks]
         if not self.exact and "batch" in self.stored:
             devices = [array.device for _, array in pytree.arrays(batches) if isinstance(array, torch.Tensor)]
@@ -112,9 +120,7 @@ class Replay:
         say(f"Replaying step {self.step:,} without the guard.")
         with uncompiled(), torch.autograd.set_detect_anomaly(True):
             for batch in batches:
-                result = loss_fn(batch)
-                loss = result[0] if isinstance(result, tuple) else result
-                loss.backward()
+                executor.backward(loss := executor.forward(batch)[0])
                 if not loss.isfinite():
                     raise FloatingPointError(f"The loss of step {self.step:,} is {loss.item()}.")
         say(f"Step {self.step:,} raised nothing and its loss is finite. The run's folder is unchanged.")

@@ -1,82 +1,93 @@
-"""`run.step`: the one place that decides whether an update is applied."""
+"""`Guard`: the one place that decides whether an update is applied."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from onward.data.cursor import DataCursor, LoadedBatch, SampleId
-from onward.errors import UsageError
+from onward.context.run_context import RunContext
+from onward.data.cursor import DataCursor, LoadedBatch
+from onward.distributed import step_sync
 from onward.guard import gradients, nan_trace
-from onward.guard.faults import Fault, FaultKind
-from onward.guard.forward_backward import Bench, ForwardBackward, PassResult, RanksOutOfStep, Reduction
+from onward.guard.executor import StepExecutor
+from onward.guard.faults import ON_ANOTHER_RANK
+from onward.guard.forward_backward import ForwardBackward, PassResult, RanksOutOfStep
 from onward.guard.health_monitor import HealthMonitor
 from onward.guard.micro_batch import Chunk, MicroBatch, Split, joined_aux
 from onward.guard.recovery import Recovery, StepContext
-from onward.guard.verification import Verification
+from onward.guard.reproduction import Replay
+from onward.guard.undo import Undo
 from onward.rundir.heartbeat import Activity
-from onward.rundir.journal import Journal
+from onward.rundir.quarantine import SampleId
 from onward.state.handlers.optimizer import OptimizerHandler
 from onward.utils import digests, units
 
-Clip = float | Callable[[list[torch.Tensor]], Any] | None
-
 
 class Step(NamedTuple):
-    """If `applied` is false, no weight has changed, and `loss` may be NaN and `aux` None."""
+    """What `run.step` did.
+
+    Attributes:
+        loss: The batch's loss. It may be NaN if the step was not applied.
+        aux: What `loss_fn` returned beside the loss. It may be None if the step was not applied.
+        grad_norm: The norm of the gradients before clipping.
+        applied: Whether the weights were updated.
+    """
 
     loss: float
     aux: Any
     grad_norm: float
-    """Before clipping."""
     applied: bool
 
 
-_NOT_APPLIED = Step(math.nan, None, math.nan, False)
+NOT_APPLIED = Step(math.nan, None, math.nan, False)
 
 
 class Guard:
-    def __init__(
-        self, bench: Bench, health: HealthMonitor, recovery: Recovery, verification: Verification, journal: Journal
-    ) -> None:
-        self._bench, self._health, self._recovery = bench, health, recovery
-        self._verification, self._journal = verification, journal
+    """Runs each update until it passes its checks on all ranks, and hands a failure to `Recovery`.
+
+    Args:
+        context: The run's context.
+        health: What judges losses and weights over time.
+        replay: The step to run without the guard, under `ONWARD_REPLAY`.
+        compiled: Whether the script uses torch.compile.
+    """
+
+    def __init__(self, context: RunContext, health: HealthMonitor, replay: Replay | None, *, compiled: bool) -> None:
+        self._context, self._health, self._undo = context, health, Undo(context.tracked)
+        self._recovery = Recovery(context, health, replay, compiled=compiled)
         self._audited: set[int] = set()
         """The calls of `run.step` in the body whose effect on the model has been audited."""
-        self._scaler = next(iter(bench.tracked.of_kind("scaler")), None)
         self._ordered: dict[str, tuple[list[int], list[torch.Tensor]]] = {}
         self._loaded_batches: list[LoadedBatch] = []
-        self._step = self._calls = 0
-        self._grouped = False
+        self._position, self._calls, self._grouped = (0, 0, 0), 0, False
         self.latest: Step | None = None
         # cuDNN's dropout has a state that no checkpoint can hold. Setting the generator's makes it start afresh.
         self._resets_dropout = any(
             isinstance(module, torch.nn.RNNBase) and module.dropout and next(module.parameters()).is_cuda
-            for handler in bench.tracked.modules
+            for handler in context.tracked.modules
             for module in handler.target.modules()
         )
 
-    def begin(self, step: int, loaded_batches: list[LoadedBatch], *, grouped: bool) -> None:
-        """The loop's body is about to get these batches."""
-        self._step, self._loaded_batches, self._grouped, self._calls = step, loaded_batches, grouped, 0
-        for optimizer in self._bench.tracked.optimizers:
+    def begin(self, position: tuple[int, int, int], loaded_batches: list[LoadedBatch], *, grouped: bool) -> None:
+        """Notes the step, epoch and batch number, and the batches that the loop's body is about to get."""
+        self._position, self._loaded_batches, self._grouped, self._calls = position, loaded_batches, grouped, 0
+        for optimizer in self._context.tracked.optimizers:
             optimizer.spent = False
         if self._resets_dropout:
             torch.cuda.set_rng_state(torch.cuda.get_rng_state())
 
     @property
     def was_called(self) -> bool:
-        """In the present step."""
+        """Whether `step` has been called since `begin`."""
         return self._calls > 0
 
     def nan_inputs(self, step: int) -> list[tuple[DataCursor, SampleId]]:
-        """For a step by hand that spoilt the weights: its few samples that hold a NaN, if they can be known again."""
+        """Returns the few samples that hold a NaN, if that step was the last one and was made by hand."""
         found = []
-        for loaded in self._loaded_batches if step == self._step and not self.was_called else ():
+        for loaded in self._loaded_batches if step == self._position[0] and not self.was_called else ():
             if nan_trace.in_input(loaded.batch):
                 samples = loaded.samples() or []
                 labels = [loaded.sample_id(slot) for slot, sample in enumerate(samples) if nan_trace.in_input(sample)]
@@ -85,25 +96,11 @@ class Guard:
                 found += [(loaded.cursor, label) for label in labels if label.key]
         return found
 
-    def _optimizer(self, chosen: Any) -> OptimizerHandler:
-        tracked = self._bench.tracked.optimizers
-        if chosen is None and len(tracked) == 1:
-            return tracked[0]
-        for handler in tracked:
-            if handler.target is chosen or handler.name == chosen:
-                return handler
-        if chosen is not None or not tracked:
-            raise UsageError(
-                "run.step needs a tracked optimizer, as in Run(directory, dict(model=model, optimizer=optimizer))."
-            )
-        names = " and ".join(handler.name for handler in tracked)
-        raise UsageError(f"{names} are all tracked. Say which to step, as in run.step(loss_fn, batch, optimizer=...).")
-
     def _parameters(self, optimizer: OptimizerHandler) -> list[torch.Tensor]:
-        """In the model's order, as a plain loop has them: the order of the sum decides the norm's last bits."""
-        sizes = [self._bench.undo.generation, *(len(group["params"]) for group in optimizer.target.param_groups)]
+        """Returns them in the model's order, as a plain loop has them, since the order decides the norm's last bits."""
+        sizes = [self._undo.generation, *(len(group["params"]) for group in optimizer.target.param_groups)]
         if self._ordered.get(optimizer.name, (None,))[0] != sizes:
-            places = {id(p): place for place, p in enumerate(self._bench.tracked.parameters().values())}
+            places = {id(p): place for place, p in enumerate(self._context.tracked.parameters().values())}
             held = [parameter for group in optimizer.target.param_groups for parameter in group["params"]]
             self._ordered[optimizer.name] = sizes, sorted(held, key=lambda p: places.get(id(p), len(places)))
         return self._ordered[optimizer.name][1]
@@ -115,137 +112,109 @@ class Guard:
             return [MicroBatch(n, one, loaded_batches[n], split) for n, one in enumerate(batch)], True
         return [MicroBatch(0, batch, own or (None if self._grouped else loaded_batches[0]), split)], False
 
-    def step(
-        self,
-        loss_fn: Callable[[Any], Any],
-        batch: Any,
-        clip: Clip,
-        reduction: Reduction,
-        split: Split | None,
-        chosen: Any,
-    ) -> Step:
-        if reduction not in ("mean", "sum") and not callable(reduction):
-            raise UsageError(f"reduction={reduction!r}: choose 'mean', 'sum', or a function that weighs a part.")
-        optimizer = self._optimizer(chosen)
-        if isinstance(optimizer.target, torch.optim.LBFGS):
-            raise UsageError("LBFGS calls the loss by itself. Step it by hand inside run.batches, not with run.step.")
+    def step(self, executor: StepExecutor, batch: Any, split: Split | None) -> Step:
+        """Makes one checked update from `batch`, which `split` can cut into smaller ones."""
+        context, optimizer, step = self._context, executor.optimizer, self._position[0]
         call, self._calls = self._calls, self._calls + 1
-        if self._health.divergence is not None:
-            return _NOT_APPLIED
-        scaler = self._scaler if self._scaler is not None and self._scaler.is_enabled() else None
-        if self._bench.undo.refresh():
-            self._bench.tracked.excuse_new_buffers()
-        passes = ForwardBackward(self._bench, loss_fn, reduction, optimizer.target, self._parameters(optimizer), scaler)
+        if self._undo.refresh():
+            context.tracked.excuse_new_buffers()
+        passes = ForwardBackward(context, executor, self._undo, self._parameters(optimizer))
         ctx = StepContext(
-            passes, *self._micro_batches(batch, split), self._step, call, self._health.rollback_log.limit_at(self._step)
+            passes, *self._micro_batches(batch, split), *self._position, call, context.rollback_log.limit_at(step)
         )
-        optimizer.spent, self._bench.tracked.by_hand = True, False
+        optimizer.spent, context.tracked.by_hand = True, False
         if gradients.are_cleared_to_none(optimizer.target):
             optimizer.keeps_gradients = False
-        self._bench.heartbeat.beat(Activity.STEPPING)
-        comm, place = self._bench.comm, self._bench.comm.place
-        comm.place = f"inside run.step in step {self._step:,}" + (f", call {call + 1}" if call else "")
+        context.heartbeat.beat(Activity.STEPPING)
+        comm, place = context.comm, context.comm.place
+        comm.place = f"inside run.step in step {step:,}" + (f", call {call + 1}" if call else "")
         try:
             if call not in self._audited:
                 self._audited.add(call)
-                self._bench.undo.begin_audit()
-            self.latest = self._settle(ctx, clip) if self._recovery.prepare(ctx, loss_fn) else _NOT_APPLIED
+                self._undo.begin_audit()
+            self.latest = self._try_until_settled(ctx) if self._recovery.prepare(ctx) else NOT_APPLIED
         except RanksOutOfStep as error:
             self._recovery.record_before_exit(ctx, error.fault)
             raise
         finally:
             comm.place = place
-        self._bench.heartbeat.beat(Activity.BODY)
+        context.heartbeat.beat(Activity.BODY)
         return self.latest
 
+    def _try_until_settled(self, ctx: StepContext) -> Step:
+        passes, comm, verification = ctx.passes, self._context.comm, self._context.verification
+        first_digest = None  # of a replayed step that is run twice, to see whether its kernels repeat
+        while True:
+            chunks = ctx.chunks()
+            if self._context.quarantine.has_entries_at(ctx.step) and comm.any(not chunks):
+                return NOT_APPLIED
+            result = passes.run(chunks) if ctx.first_fault is None else self._run_again(ctx, chunks)
+            fault = result.fault
+            own = step_sync.PassFlags(
+                failed=fault is not None,
+                failed_forward=fault is not None and not fault.in_gradient,
+                spike=fault is None and self._health.is_spike(ctx.call, result.loss),
+                differs=fault is None and ctx.call == 0 and verification.note_pass(result.loss, result.norm),
+            )
+            flags = step_sync.after_backward(comm, own)
+            if flags.failed:
+                if not flags.failed_forward and self._overflowed(ctx, chunks):
+                    return Step(result.loss, self._aux(ctx, chunks, result), result.norm, False)
+                del result
+                self._discard(passes)
+                if not self._recovery.recover(ctx, fault or ON_ANOTHER_RANK):
+                    return NOT_APPLIED
+            elif flags.differs and first_digest is None:
+                first_digest = _digest(passes, result)
+                self._discard(passes)
+            else:
+                if ctx.call == 0:
+                    verification.judge_pass(
+                        repeats=None if first_digest is None else first_digest == _digest(passes, result)
+                    )
+                self._recovery.passed(ctx)
+                return self._apply(ctx, chunks, result, spike=bool(flags.spike))
+
+    def _apply(self, ctx: StepContext, chunks: list[Chunk], result: PassResult, *, spike: bool) -> Step:
+        if applied := self._health.accepts(ctx.step, ctx.call, result.loss, result.norm, spike=spike):
+            assert result.norm_tensor is not None
+            ctx.passes.executor.apply(ctx.passes.parameters, result.norm_tensor, result.norm)
+            torch.clear_autocast_cache()  # under an outer autocast block, the cast weights would go stale
+            self._recovery.note_healthy(ctx.call, chunks[0].batch)
+        else:
+            self._discard(ctx.passes)
+        return Step(result.loss, self._aux(ctx, chunks, result), result.norm, applied)
+
     def _run_again(self, ctx: StepContext, chunks: list[Chunk], *, low_scale: bool = False) -> PassResult:
-        """A pass after one that was undone. If it changes what was not foreseen, so did that one, for good."""
-        undo = self._bench.undo
-        lost = undo.lost
-        undo.begin_audit()
+        """Makes a pass after one that was undone. If it changes what was not foreseen, so did that one, for good."""
+        lost = self._undo.lost
+        self._undo.begin_audit()
         result = ctx.passes.run(chunks, low_scale=low_scale)
-        if names := [*lost, *undo.changed]:
+        if names := [*lost, *self._undo.changed]:
             reason = (
                 f"step {ctx.step:,} was run again, and what its first try did to {units.some(names, 3)} could not be "
                 "undone. Register what the forward pass changes as a buffer"
             )
-            self._journal.inexact(reason, ctx.step, own=True)
+            self._context.journal.inexact(reason, ctx.step, own=True)
         return result
 
-    def _settle(self, ctx: StepContext, clip: Clip) -> Step:
-        passes, comm = ctx.passes, self._bench.comm
-        while True:
-            chunks = ctx.chunks()
-            if self._recovery.has_set_aside(ctx) and comm.any(not chunks):
-                return _NOT_APPLIED
-            result = passes.run(chunks) if ctx.first_fault is None else self._run_again(ctx, chunks)
-            passed, checked = result.fault is None, ctx.call == 0
-            spike = passed and self._health.is_spike(ctx.call, result.loss)
-            differs = passed and checked and self._verification.note_pass(result.loss, result.norm)
-            forward_fault = result.fault is not None and not result.fault.in_gradient
-            failed, failed_forward, spiked, differed = comm.all_reduce_max([not passed, forward_fault, spike, differs])
-            if not failed:
-                repeats = None
-                if differed and ctx.repeated is None:
-                    ctx.repeated = self._gradient_digest(passes, result)
-                    self._undo(passes)
-                    continue
-                if ctx.repeated is not None:
-                    repeats = ctx.repeated == self._gradient_digest(passes, result)
-                if checked:
-                    self._verification.judge_pass(repeats=repeats)
-                self._recovery.passed(ctx)
-                return self._apply(ctx, chunks, result, clip, spike=bool(spiked))
-            if passes.scaler is not None and not failed_forward and self._overflowed(ctx, chunks):
-                return Step(result.loss, self._aux(ctx, chunks, result), result.norm, False)
-            fault = result.fault or Fault(FaultKind.ELSEWHERE, "fails on another rank")
-            del result
-            self._undo(passes)
-            if not self._recovery.recover(ctx, fault):
-                return _NOT_APPLIED
-
     @staticmethod
-    def _undo(passes: ForwardBackward) -> None:
-        if passes.scaler is not None:
-            passes.scaler._per_optimizer_states.clear()  # it allows one unscaling for each update
+    def _discard(passes: ForwardBackward) -> None:
+        if (scaler := passes.executor.scaler) is not None:
+            scaler._per_optimizer_states.clear()  # it allows one unscaling for each update
         passes.undo()
-
-    @staticmethod
-    def _gradient_digest(passes: ForwardBackward, result: PassResult) -> str:
-        """Two passes from one state have different digests only if a kernel is not deterministic."""
-        return digests.of([result.loss, *(parameter.grad for parameter in passes.parameters)])
 
     def _overflowed(self, ctx: StepContext, chunks: list[Chunk]) -> bool:
-        """A scaler's ordinary overflow goes away at a low scale. It then ends as in a plain loop."""
-        passes = ctx.passes
-        assert passes.scaler is not None
-        if passes.scaler.get_scale() <= self._bench.min_scale:
+        """Tells a scaler's ordinary overflow, which goes away at a low scale, and ends it as a plain loop would."""
+        scaler = ctx.passes.executor.scaler
+        if scaler is None or scaler.get_scale() <= self._context.policy.min_scale:
             return False
-        passes.undo()
-        if self._bench.comm.any(self._run_again(ctx, chunks, low_scale=True).fault is not None):
+        ctx.passes.undo()
+        if self._context.comm.any(self._run_again(ctx, chunks, low_scale=True).fault is not None):
             return False
-        passes.scaler.update()
-        passes.optimizer.zero_grad()
+        scaler.update()
+        ctx.passes.executor.zero_grad()
         return True
-
-    def _apply(self, ctx: StepContext, chunks: list[Chunk], result: PassResult, clip: Clip, *, spike: bool) -> Step:
-        passes = ctx.passes
-        applied = self._health.accepts(ctx.step, ctx.call, result.loss, result.norm, spike=spike)
-        if not applied:
-            self._undo(passes)
-            return Step(result.loss, self._aux(ctx, chunks, result), result.norm, False)
-        if callable(clip):
-            clip(passes.parameters)
-        elif clip and result.norm_tensor is not None:
-            gradients.clip(passes.parameters, clip, result.norm_tensor, result.norm)
-        if passes.scaler is None:
-            passes.optimizer.step()
-        else:
-            passes.scaler.step(passes.optimizer)
-            passes.scaler.update()
-        torch.clear_autocast_cache()  # under an outer autocast block, the cast weights would go stale
-        self._recovery.last_healthy[ctx.call] = [chunks[0].batch]
-        return Step(result.loss, self._aux(ctx, chunks, result), result.norm, True)
 
     @staticmethod
     def _aux(ctx: StepContext, chunks: list[Chunk], result: PassResult) -> Any:
@@ -260,3 +229,8 @@ class Guard:
                 shares = weights if summed else [weight / (sum(weights) or 1) for weight in weights]
                 by_micro_batch[micro_batch] = joined_aux(values, own_chunks, shares)
         return by_micro_batch if ctx.grouped else by_micro_batch[0]
+
+
+def _digest(passes: ForwardBackward, result: PassResult) -> str:
+    """Digests the loss and the gradients. Two passes from one state differ only if a kernel is not deterministic."""
+    return digests.of([result.loss, *(parameter.grad for parameter in passes.parameters)])

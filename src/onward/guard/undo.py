@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from onward.state.attribute_scan import Attribute, Route, ValueKind, spell
 from onward.state.attributes import copy_of
+from onward.state.handlers.lazy import LazyLayer
 from onward.state.tracked import Tracked, flaw_of
 from onward.utils import digests, pytree
 
@@ -44,25 +45,6 @@ class _Copy:
                     part.data = value.to(part.device, copy=True)
 
 
-class _Lazy:
-    """A lazy layer before its first pass, which draws its weights. A retry must draw them again, as the same."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        self._layer, self._kind, self._attributes = layer, type(layer), dict(vars(layer))
-        self._tables = [(table, dict(table)) for table in self._attributes.values() if isinstance(table, dict)]
-        tensors: list[Any] = [*layer._parameters.values(), *layer._buffers.values()]
-        self._tensors: list[tuple[Any, type]] = [(one, type(one)) for one in tensors if is_lazy(one)]
-
-    def restore(self) -> None:
-        self._layer.__class__ = self._kind
-        for table, items in [(vars(self._layer), self._attributes), *self._tables]:
-            table.clear()
-            table.update(items)
-        for tensor, kind in self._tensors:
-            if not is_lazy(tensor):
-                tensor.grad, tensor.data, tensor.__class__ = None, tensor.data.new_empty(0), kind
-
-
 class Undo:
     """Every buffer is copied before every step: `.data` and BatchNorm change one without moving its version.
 
@@ -84,7 +66,7 @@ class Undo:
         self._copies: dict[str, _Copy] = {}
         self._attributes: list[Callable[[], None]] = []
         self._lazy_layers: list[Any] = []
-        self._lazy: list[_Lazy] = []
+        self._lazy: list[LazyLayer] = []
         self._audit: tuple[dict[str, _Copy | str], dict[str, dict[Route, tuple[Attribute, Any]]]] | None = None
         self.changed: list[str] = []
         """What the last audit found."""
@@ -138,7 +120,7 @@ class Undo:
             for values, tensors in alike.values():
                 torch._foreach_copy_(values, tensors)
         self._copies = copies
-        self._lazy = [_Lazy(layer) for layer in self._lazy_layers if "_initialize_hook" in vars(layer)]
+        self._lazy = [LazyLayer(layer) for layer in self._lazy_layers if "_initialize_hook" in vars(layer)]
         self._attributes = [
             self._tracked.attributes[name].save_for_undo(routes)
             for name, routes in self._changing_attributes.items()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import time
@@ -11,8 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from onward.rundir.journal import say
 from onward.utils import units
+from onward.utils.log import say
 
 _REDRAW = 0.3
 _FIRST_LINE, _LONGEST_SILENCE = 10.0, 600.0
@@ -48,23 +49,23 @@ class Progress:
     def due(self, now: float) -> bool:
         return self._enabled and (now >= self._next or not self._samples)
 
-    def show(self, now: float, glance: ProgressInfo) -> None:
-        if self._samples and glance.step < self._samples[-1][1]:  # a rollback
+    def show(self, now: float, info: ProgressInfo) -> None:
+        if self._samples and info.step < self._samples[-1][1]:  # a rollback
             self._samples.clear()
-        self._samples.append((now, glance.step, glance.done))
+        self._samples.append((now, info.step, info.done))
         if now < self._next:
             return
         if self._on_terminal:
             with suppress(OSError):
-                self._draw(glance)
+                self._draw(info)
         else:
-            share = "" if glance.done is None else f" ({glance.done:.0%})"
-            say(", ".join([glance.place + share, *self._details(glance)]))
+            share = "" if info.done is None else f" ({info.done:.0%})"
+            say(", ".join([info.place + share, *self._details(info)]), logging.INFO)
             self._interval = min(_LONGEST_SILENCE, 1.5 * self._interval)
         self._next = now + self._interval
 
-    def _details(self, glance: ProgressInfo) -> list[str]:
-        numbers = list(glance.numbers.items())[:3]
+    def _details(self, info: ProgressInfo) -> list[str]:
+        numbers = list(info.numbers.items())[:3]
         details = [f"{name} {value if isinstance(value, str) else format(value, '.4g')}" for name, value in numbers]
         (began, first_step, first_done), (now, step, done) = self._samples[0], self._samples[-1]
         if step > first_step and now > began:
@@ -72,9 +73,9 @@ class Progress:
             details.append(f"{rate:,.{0 if rate >= 100 else 1}f} steps/s" if rate >= 1 else f"{1 / rate:,.1f} s/step")
             if done is not None and first_done is not None and done > first_done:
                 details.append(f"{units.duration((1 - done) * (now - began) / (done - first_done))} left")
-        return [*details, glance.saved]
+        return [*details, info.saved]
 
-    def _draw(self, glance: ProgressInfo) -> None:
+    def _draw(self, info: ProgressInfo) -> None:
         from rich.console import Console, Group
         from rich.live import Live
         from rich.padding import Padding
@@ -91,11 +92,11 @@ class Progress:
             self._live.start()
             console.show_cursor(True)  # nobody could bring it back after a kill -9
         top = Table.grid(padding=(0, 1))
-        if glance.done is None:
-            top.add_row(Text(glance.place))
+        if info.done is None:
+            top.add_row(Text(info.place))
         else:
-            top.add_row(Text(glance.place), ProgressBar(1.0, glance.done, width=30), Text(f"{glance.done:.0%}"))
-        details = Text(units.printable("  ".join(self._details(glance))), style="dim", no_wrap=False, overflow="fold")
+            top.add_row(Text(info.place), ProgressBar(1.0, info.done, width=30), Text(f"{info.done:.0%}"))
+        details = Text(units.printable("  ".join(self._details(info))), style="dim", no_wrap=False, overflow="fold")
         self._live.update(Group(top, Padding(details, 0, expand=False)), refresh=True)
 
     def close(self) -> None:

@@ -6,7 +6,6 @@ import ctypes
 import io
 import json
 import os
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
@@ -20,19 +19,16 @@ from torch import nn
 
 import onward
 from onward.utils import units
+from onward.utils.log import logger
 
 _QUIET_FOR = 15.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def note(message: str) -> None:
-    """To stderr, from the first rank. A full disk or a closed terminal there does not end training."""
+    """Logs a message on the first rank."""
     if os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ:
-        with suppress(OSError):
-            if sys.stderr is sys.__stderr__:
-                os.write(2, f"{units.printable(message)}\n".encode(errors="replace"))
-            else:
-                print(units.printable(message), file=sys.stderr)
+        logger.getChild("recipes").info("%s", units.printable(message))
 
 
 def reporting(items: Any, doing: str) -> Iterator[Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,10 +38,8 @@ class DrillPlan(Schema):
         path.write_text(json.dumps(self.to_dict(), default=InjectedFault.to_dict))
 
     @classmethod
-    def in_force(cls) -> DrillPlan | None:
-        if not (path := os.environ.get(PLAN)):
-            return None
-        fields = json.loads(Path(path).read_bytes())
+    def read(cls, path: Path) -> DrillPlan:
+        fields = json.loads(path.read_bytes())
         return cls.from_dict(fields | {"faults": list(map(InjectedFault.from_dict, fields["faults"]))})
 
 

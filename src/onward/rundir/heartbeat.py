@@ -15,7 +15,7 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any, TypedDict
+from typing import Any, TypedDict
 
 from onward.rundir.jsonl import AppendLog, Record
 from onward.utils.schema import Schema, stored_as
@@ -149,12 +149,11 @@ class HeartbeatReading:
 
 
 class Heartbeat:
-    """The trainer's end. Without a supervisor it does nothing."""
+    """Tells the supervisor what the trainer is doing. Without a supervisor it does nothing."""
 
     def __init__(self, info: TrainerInfo) -> None:
         self._info = info
         self._memory: mmap.mmap | None = None
-        self._stacks: IO[bytes] | None = None
         self._events: AppendLog | None = None
         self._pid, self._beats, self._place, self._phase = os.getpid(), 0, (0, 0, 0), Activity.OUTSIDE
         if not (channel := os.environ.get(CHANNEL)):
@@ -167,11 +166,16 @@ class Heartbeat:
                 file.write(bytes(_SIZE))  # real blocks: writing to a mapped hole on a full disk is a SIGBUS
                 file.flush()
                 self._memory = mmap.mmap(file.fileno(), _SIZE)
-            self._stacks = open(Path(channel, f"stacks-{info.rank}"), "ab")  # noqa: SIM115
-            faulthandler.enable(self._stacks, all_threads=True)
-            faulthandler.register(DUMP_STACKS, self._stacks, all_threads=True)
+            stacks = open(Path(channel, f"stacks-{info.rank}"), "ab")  # noqa: SIM115
+            faulthandler.enable(stacks, all_threads=True)
+            faulthandler.register(DUMP_STACKS, stacks, all_threads=True)
         self._publish()
         self.beat(Activity.OUTSIDE)
+
+    def close(self) -> None:
+        """Closes the event log. The shared memory and the crash handler stay, as the process may yet crash."""
+        if self._events is not None:
+            self._events.close()
 
     def move(self, phase: Activity, step: int, epoch: int, batch: int) -> None:
         self._place = (step, epoch, batch)

@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import os
-import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from onward.rundir.jsonl import AppendLog, Record
 from onward.rundir.layout import Folder
-from onward.utils import units
+from onward.utils.log import say
 
+_LEVELS = dict.fromkeys(("resumed", "notice", "stopped", "readmitted"), logging.INFO)
+_LEVELS |= dict.fromkeys(("halted", "crashed"), logging.ERROR)
 _TIMED = ("saved", "rolled_back", "finished", "stopped", "halted", "crashed")
-
-
-def write_stderr(text: str) -> None:
-    """A closed terminal or a full disk under stderr must not end training, nor change the exit code."""
-    with suppress(OSError, ValueError, AttributeError):
-        if sys.stderr is sys.__stderr__ and sys.stderr is not None:
-            # Unbuffered, since Python exits with 120 if text is stuck in the buffer.
-            os.write(2, text.encode(sys.stderr.encoding, "backslashreplace"))
-        else:
-            sys.stderr.write(text)
-            sys.stderr.flush()
-
-
-def say(message: str) -> None:
-    write_stderr(f"onward: {units.printable(message)}\n")
 
 
 class Journal:
@@ -54,7 +40,7 @@ class Journal:
         if message:
             facts["message"] = message
             if aloud:
-                say(message)
+                say(message, _LEVELS.get(event, logging.WARNING))
         if event in _TIMED and any(self.seconds.values()):
             facts |= {name: round(seconds, 3) for name, seconds in self.seconds.items()}
         record = {"time": round(time.time(), 3), "event": event, **facts}

@@ -59,7 +59,7 @@ class Folder:
         return self.path / "quarantine.jsonl"
 
     @property
-    def rollback_log(self) -> Path:
+    def course(self) -> Path:
         return self.path / "course.jsonl"
 
     def fingerprints(self, rank: int) -> Path:

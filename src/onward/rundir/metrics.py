@@ -19,12 +19,14 @@ def _is_metrics(record: Record) -> bool:
 
 
 class Metrics:
-    def __init__(self, path: Path, *, writes: bool = True) -> None:
+    """Appends to metrics.jsonl, and tells `listener` of each record."""
+
+    def __init__(self, path: Path, listener: Callable[[Record], None] | None = None, *, writes: bool = True) -> None:
         self._path = path
         self._writes = writes
         self._log = AppendLog(path)
         self._last_step, self._at_last_step = -1, 0
-        self.listener: Callable[[Record], None] | None = None
+        self._listener = listener
         self.latest: dict[str, float | str] = {}
 
     def append(self, step: int, epoch: int, values: Mapping[str, float]) -> None:
@@ -35,8 +37,8 @@ class Metrics:
         if self._writes:
             record = {"step": step, "epoch": epoch, "time": round(time.time(), 3), "metrics": stored}
             self._log.append(record)
-            if self.listener is not None:
-                self.listener({"event": "metrics", **record, "metrics": dict(values)})
+            if self._listener is not None:
+                self._listener({"event": "metrics", **record, "metrics": dict(values)})
 
     def mark(self, step: int) -> dict[str, Any]:
         """What a checkpoint must hold for `rewind`. An epoch's tail and the next batch log at the same step."""
@@ -63,11 +65,11 @@ class Metrics:
                     os.truncate(self._path, offset)
                     break
         self._log.append(*waiting)
-        if self.listener is not None:
+        if self._listener is not None:
             kept_here = [record for record in back_to(self._path, step) if record["step"] == step][::-1][
                 : self._at_last_step
             ]
-            self.listener({"event": "rewound", "step": step, "kept": kept_here})
+            self._listener({"event": "rewound", "step": step, "kept": kept_here})
 
     def last_seen(self) -> dict[str, Any]:
         """How far the attempt before this one got, which only its metrics tell."""

@@ -11,8 +11,8 @@ from typing import Any
 
 from onward.rundir import jsonl
 from onward.rundir.heartbeat import RestartHints
-from onward.rundir.journal import say
 from onward.rundir.layout import Folder
+from onward.utils.log import say
 
 _claimed: dict[str, dict[Path, Path]] = {}
 """For each value of ONWARD_DIR: the folders that this process has asked for, in order, and those that it got."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -18,7 +19,7 @@ _BEGINNINGS = ("started", "resumed")
 
 
 class Ownership:
-    """For the first rank."""
+    """Holds the folder's lock for the first rank, and sets the folder up again if it is deleted."""
 
     def __init__(self, folder: Folder, journal: Journal) -> None:
         self._folder, self._journal = folder, journal
@@ -36,7 +37,7 @@ class Ownership:
 
     def acquire(self) -> None:
         path = self._folder.path
-        self.release()
+        self.close()
         try:
             make_folder(path)
         except OSError as error:
@@ -48,11 +49,11 @@ class Ownership:
         with suppress(OSError):
             self._descriptor = os.open(self._folder.trainer_lock, os.O_RDONLY)
 
-    def mend(self, step: int, now: float, decision_logs: Sequence[DecisionLog] = (), *, at_once: bool = False) -> bool:
+    def mend(self, step: int, decision_logs: Sequence[DecisionLog] = (), *, at_once: bool = False) -> bool:
         """Puts back what has been deleted. Returns whether something was, so that a checkpoint is needed."""
-        if not at_once and now - self._checked_at < _CHECK_EVERY:
+        if not at_once and time.monotonic() - self._checked_at < _CHECK_EVERY:
             return False
-        self._checked_at, folder, lost = now, self._folder, []
+        self._checked_at, folder, lost = time.monotonic(), self._folder, []
         if self._descriptor is not None and is_replaced(folder.trainer_lock, self._descriptor):
             self._take_again(step)
             lost.append("lock")
@@ -90,7 +91,7 @@ class Ownership:
             "nowhere to save, and leaves that folder alone."
         )
 
-    def release(self) -> None:
+    def close(self) -> None:
         if self._lock is not None:
             self._lock.release()
         if self._descriptor is not None:

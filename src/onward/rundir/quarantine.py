@@ -6,13 +6,35 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from onward.errors import Halt
 from onward.policy import Policy
 from onward.rundir.decision_log import DecisionLog, QuarantineEntry, entries_in, release
+from onward.rundir.journal import Journal
 from onward.rundir.jsonl import Record
 from onward.rundir.layout import Folder
 from onward.utils import units
+
+
+@dataclass(frozen=True)
+class SampleId:
+    """What a sample or a batch is called."""
+
+    name: str
+    index: int | None = None
+    key: str | None = None
+    """What it is known by in later epochs."""
+
+
+class BadSample(NamedTuple):
+    """A sample or a batch to set aside. The last two fields are those of `QuarantineEntry`."""
+
+    id: SampleId
+    reason: str
+    slot: str | None = None
+    blames_model: bool = False
 
 
 def describe(entry: QuarantineEntry) -> str:
@@ -22,9 +44,12 @@ def describe(entry: QuarantineEntry) -> str:
 
 
 class Quarantine:
-    def __init__(self, folder: Folder, policy: Policy, *, writes: bool = True) -> None:
-        self._folder, self._policy = folder, policy
-        self.decision_log = DecisionLog(folder.quarantine, writes=writes)
+    """The samples that are left out of training, each from the step at which it was found."""
+
+    def __init__(self, folder: Folder, policy: Policy, journal: Journal, rank: int = 0) -> None:
+        self._folder, self._policy, self._journal, self._rank = folder, policy, journal, rank
+        self.decision_log = DecisionLog(folder.quarantine, writes=rank == 0)
+        self._events: list[dict[str, Any]] = []
         self.news: list[QuarantineEntry] = []
         """Found by this rank, and not yet told to the others."""
         self.entries: list[QuarantineEntry] = []
@@ -65,37 +90,59 @@ class Quarantine:
     def knows(self, source: str, name: str) -> bool:
         return any(entry.source == source and entry.name == name for entry in self.entries)
 
-    def add(self, entries: Sequence[QuarantineEntry], dataset_size: int) -> str:
-        """Returns a sentence on the budget, or halts if they would overdraw it."""
+    def add(
+        self, found: Sequence[BadSample], step: int, source: str, dataset_size: int, outcome: str,
+        call: int | None = None, **facts: Any,
+    ) -> None:  # fmt: skip
+        """Sets samples aside on this rank, or halts if they would overdraw the budget. `commit` must follow.
+
+        Args:
+            found: The samples, with what is wrong with each.
+            step: The step that met them.
+            source: The id of the source that they come from.
+            dataset_size: What the budget is a share of.
+            outcome: A sentence that tells the user what became of the step.
+            call: Which call of `run.step` they failed in, or None if they are left out when they are loaded.
+            **facts: More keys for the journal's events.
+        """
+        stage = "load" if call is None else "step"
+        entries = [
+            QuarantineEntry(id.index, id.name, step, reason, stage, source, id.key, slot, self._rank, call or 0, blames)
+            for id, reason, slot, blames in found
+        ]
+        if not entries:
+            return
         if self._policy.strict:
-            found = units.some([f"{describe(entry)} {entry.reason}" for entry in entries])
-            raise Halt(
-                f"Halted at step {entries[0].step:,}, as the policy is strict: {found}. Mend that, then run again."
-            )
-        source = entries[0].source
+            what = units.some([f"{describe(entry)} {entry.reason}" for entry in entries])
+            raise Halt(f"Halted at step {step:,}, as the policy is strict: {what}. Mend that, then run again.")
         held = {entry.key or entry.name: entry for entry in [*self.entries, *entries] if entry.source == source}
         budget = self._policy.quarantine_budget(dataset_size)
         noun = "batches" if all(entry.is_batch for entry in held.values()) else "samples"
         if len(held) > budget:
             raise Halt(
-                f"Halted at step {entries[0].step:,}: {len(held):,} {noun} are bad, and only {budget:,} may be set "
+                f"Halted at step {step:,}: {len(held):,} {noun} are bad, and only {budget:,} may be set "
                 f"aside. That is a fault in the data, not bad luck.\n{summarise(held.values())}\nMend the data and "
                 f"run `onward quarantine {self._folder.path} --clear`, or raise Policy(quarantine_share=...); then "
                 "run again."
             )
         self.news += entries
+        used = f"That is {len(held):,} of the {budget:,} {'batches ' * (noun == 'batches')}that may be set aside."
         for entry in entries:
             self._index(entry)
-        return f"That is {len(held):,} of the {budget:,} {'batches ' * (noun == 'batches')}that may be set aside."
+            message = f"Step {step:,}: {describe(entry)} {entry.reason}. {outcome} {used}"
+            own = {"step": step, "index": entry.index, "name": entry.name, "reason": entry.reason}
+            self._events.append({"message": message, **facts, **own})
 
     def commit(self, news_by_rank: Iterable[Sequence[QuarantineEntry]]) -> None:
-        """Makes every rank's finds durable. Called on all ranks at once."""
+        """Makes every rank's new entries durable, and announces this rank's."""
         own, self.news = self.news, []
         found = [entry for news in news_by_rank for entry in news]
         self.decision_log.add(*(entry.to_dict() for entry in found))
         for entry in found:
             if entry not in own:
                 self._index(entry)
+        while self._events:
+            self._journal.record("quarantined", own=True, **self._events.pop(0))
 
     def release(self, entries: Iterable[QuarantineEntry], until: int | None = None) -> None:
         self.decision_log.add(*(release(entry, until) for entry in entries))

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Iterable
 
 from onward.errors import one_line
-from onward.rundir.journal import say
 from onward.rundir.jsonl import Record
+from onward.utils.log import say
 
 Callback = Callable[[Record], object]
 

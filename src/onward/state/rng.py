@@ -14,7 +14,7 @@ GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, to
 
 
 def seed(n: int) -> None:
-    """Seeds Python, NumPy and torch. Call it before building the model."""
+    """Seeds the global generators of Python, NumPy and torch with `n`. Call it before building the model."""
     random.seed(n)
     np.random.seed(n % 2**32)
     torch.manual_seed(n)

@@ -15,11 +15,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from onward.checkpoint.tensor_file import DTYPE_CODES, as_bytes
 from onward.errors import UsageError
 from onward.state import sharding, third_party
 from onward.utils import pytree
 
+DTYPE_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+"""The types that safetensors holds, by its names for them."""
 DEEPEST = 100
 _FACTORIES: dict[str, Any] = {"int": int, "float": float, "list": list, "dict": dict, "set": set, "str": str}
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
@@ -44,6 +58,11 @@ def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for ordinary tensors that are, just now, the same memory seen in the same way, as tied weights are."""
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return (tensor.device, tensor.data_ptr() or id(tensor), *view)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided([flat.numel()], [1]).view(torch.uint8)  # one element is contiguous at any stride
 
 
 class Encoder:

@@ -130,6 +130,7 @@ class Tracked:
                 handler = self.handlers[name] = self._adapt(name, target)
                 self.modules += [handler] if isinstance(handler, ModuleHandler) else []
                 self.optimizers += [handler] if isinstance(handler, OptimizerHandler) else []
+        self.scaler = next((one.target for one in self.handlers.values() if one.kind == "scaler"), None)
         self._undoable = [a for a in self.handlers.values() if isinstance(a, StateBagHandler | GeneratorHandler)]
         rng.note_devices(list(self.parameters().values()))
         self.attributes: dict[str, Attributes] = {}
@@ -226,9 +227,6 @@ class Tracked:
         """The layers that are not as they were on entering the run, as they are now."""
         first, now = self._first_structure, self.structure()
         return {key: now.get(key) for key in first | now if "" != first.get(key) != now.get(key)}
-
-    def of_kind(self, kind: str) -> list[Any]:
-        return [handler.target for handler in self.handlers.values() if handler.kind == kind]
 
     def parameters(self) -> dict[str, torch.Tensor]:
         named: dict[str, torch.Tensor] = {}

@@ -11,7 +11,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from onward.rundir.journal import say
+from onward.utils.log import say
 
 IMPORTANT = frozenset(
     {

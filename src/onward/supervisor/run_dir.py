@@ -10,11 +10,12 @@ from typing import Any
 
 from onward.errors import UsageError
 from onward.rundir import checkpoint_index, jsonl
-from onward.rundir.journal import Journal, say
+from onward.rundir.journal import Journal
 from onward.rundir.layout import Folder, Lock, make_folder
 from onward.supervisor.notify import Notifier
 from onward.supervisor.options import Options
 from onward.supervisor.output import Log
+from onward.utils.log import say
 
 
 class RunDir:

@@ -13,7 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from onward.rundir.heartbeat import Activity, HeartbeatReading
-from onward.rundir.journal import say, write_stderr
 from onward.supervisor import process_tree, slurm
 from onward.supervisor.child import Child
 from onward.supervisor.fork_server import Forked, ForkServer
@@ -23,6 +22,7 @@ from onward.supervisor.options import Options
 from onward.supervisor.restart_policy import Exit, RestartPolicy, classify
 from onward.supervisor.run_dir import RunDir
 from onward.utils import units
+from onward.utils.log import say, write_stderr
 
 _LONG_LIFE = 600.0
 """For a script that saves no checkpoint of ours, lasting this long is what counts as progress."""

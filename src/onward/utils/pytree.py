@@ -1,17 +1,21 @@
-"""Walking the nested containers that batches and state dicts are made of."""
+"""Walking the nested containers that batches and state dicts are made of.
+
+torch's own pytree enters only registered types, and registering a user's batch class would change torch's behaviour.
+"""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
+Route = tuple[Any, ...]
 ATOMS: frozenset[type] = frozenset({int, float, str, bool, bytes, type(None)})
 SCALARS: tuple[type, ...] = (*ATOMS, complex, bytearray, range, PurePath, np.generic, torch.dtype, torch.device)
 """The types that hold one value and that a checkpoint can store."""
@@ -21,23 +25,46 @@ def _is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
+class _Field(str):
+    """The name of a dataclass's field, as a key in a route."""
+
+
+def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """Returns a container's keys and items, or None for a leaf. Every walk in this module goes by it."""
+    if isinstance(value, list | tuple | deque):
+        return enumerate(value)
+    if isinstance(value, Mapping):
+        return value.items()
+    if _is_record(value):
+        return ((_Field(field.name), getattr(value, field.name)) for field in dataclasses.fields(value))
+    return None
+
+
 def is_data(value: Any) -> bool:
-    """Whether it is an array, or a container that `leaves` looks into."""
-    return isinstance(value, torch.Tensor | np.ndarray | Mapping | list | tuple | deque) or _is_record(value)
+    """Tells whether the value is an array or a container."""
+    return isinstance(value, torch.Tensor | np.ndarray) or children(value) is not None
+
+
+def walk(value: Any, into: type = object, route: Route = ()) -> Iterator[tuple[Route, Any, bool]]:
+    """Yields each node with its route and whether it is a leaf. Only containers of the type `into` are entered."""
+    items = children(value) if isinstance(value, into) else None
+    yield route, value, items is None
+    for key, item in items or ():
+        yield from walk(item, into, (*route, key))
+
+
+def follow(value: Any, route: Route) -> Any:
+    """Returns the node at the end of a route from `walk`."""
+    for key in route:
+        value = getattr(value, key) if type(key) is _Field else value[key]
+    return value
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from leaves(item, f"{path}[{key!r}]")
-    elif isinstance(value, list | tuple | deque):
-        for index, item in enumerate(value):
-            yield from leaves(item, f"{path}[{index}]")
-    elif _is_record(value):
-        for field in dataclasses.fields(value):
-            yield from leaves(getattr(value, field.name), f"{path}.{field.name}")
-    else:
-        yield path, value
+    """Yields each leaf with its place, spelt as in Python."""
+    for route, node, is_leaf in walk(value):
+        if is_leaf:
+            yield path + "".join([f".{key}" if type(key) is _Field else f"[{key!r}]" for key in route]), node
 
 
 def arrays(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -59,18 +86,22 @@ def mapping_like(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     return rebuilt
 
 
+def map_children(function: Callable[[Any], Any], container: Any) -> Any:
+    """Returns a container of the same type that holds `function` of each item."""
+    items = {key: function(item) for key, item in children(container) or ()}
+    if isinstance(container, list | tuple | deque):
+        return sequence_like(container, list(items.values()))
+    if isinstance(container, Mapping):
+        return mapping_like(container, items)
+    rebuilt = copy.copy(container)
+    for name, item in items.items():
+        object.__setattr__(rebuilt, str(name), item)
+    return rebuilt
+
+
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """The same containers around `function` of each leaf, in the order of `leaves`."""
-    if isinstance(value, Mapping):
-        return mapping_like(value, {key: map_leaves(function, item) for key, item in value.items()})
-    if isinstance(value, list | tuple | deque):
-        return sequence_like(value, [map_leaves(function, item) for item in value])
-    if _is_record(value):
-        rebuilt = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(rebuilt, field.name, map_leaves(function, getattr(value, field.name)))
-        return rebuilt
-    return function(value)
+    """Returns the same containers around `function` of each leaf."""
+    return function(value) if children(value) is None else map_children(lambda item: map_leaves(function, item), value)
 
 
 def is_wrapper(value: Any) -> bool:
@@ -110,12 +141,9 @@ def clone(value: Any) -> Any:
         return copied.requires_grad_() if value.is_leaf and value.requires_grad else copied
     if isinstance(value, np.ndarray | set | bytearray):
         return value.copy()
-    if isinstance(value, Mapping):
-        return mapping_like(value, {key: clone(item) for key, item in value.items()})
-    if isinstance(value, list | tuple | deque):
-        flat = ATOMS.issuperset(map(type, value))
-        return sequence_like(value, list(value) if flat else [clone(item) for item in value])
-    return value
+    if isinstance(value, list | tuple | deque) and ATOMS.issuperset(map(type, value)):
+        return sequence_like(value, list(value))
+    return map_children(clone, value) if isinstance(value, Mapping | list | tuple | deque) else value
 
 
 def same(left: Any, right: Any) -> bool:

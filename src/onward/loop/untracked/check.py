@@ -27,7 +27,7 @@ def uses_compile(tracked: Tracked) -> bool:
 
 
 class UntrackedStateCheck:
-    """The loops tell it where they are. It stores what is plain data, and names the rest."""
+    """Is told where the loops are. It stores the changed state that is plain data, and names the rest."""
 
     def __init__(self, tracked: Tracked, journal: Journal, is_run: Callable[[Any], bool]) -> None:
         self._tracked, self._journal = tracked, journal
@@ -51,9 +51,9 @@ class UntrackedStateCheck:
         """Just before the head of the loop's first epoch in this attempt, or of the first after a rollback."""
         self.variables.enter("epochs")
 
-    def end_epoch(self, cursor: LoopPosition) -> None:
-        self.restructuring.note_epoch(cursor.loop, cursor.epoch, ended=True)
-        self._look_at_objects(("step", cursor.step))
+    def end_epoch(self, position: LoopPosition) -> None:
+        self.restructuring.note_epoch(position.loop, position.epoch, ended=True)
+        self._look_at_objects(("step", position.step))
         self.variables.look()
 
     def end_loop(self) -> None:
@@ -64,12 +64,12 @@ class UntrackedStateCheck:
         self.sources.use(source)
         self._look_at_objects(("epoch", epoch))
 
-    def begin_pass(self, cursor: LoopPosition, *, streaming: bool) -> None:
+    def begin_pass(self, position: LoopPosition, *, streaming: bool) -> None:
         """Just before the first safe point, once any checkpoint has been restored."""
-        if cursor.kind == "epochs":
-            self.restructuring.note_epoch(cursor.loop, cursor.epoch, ended=False)
+        if position.kind == "epochs":
+            self.restructuring.note_epoch(position.loop, position.epoch, ended=False)
         self._steps_in_pass, self._streaming = 0, streaming
-        self._look_at_objects(("step", cursor.step))
+        self._look_at_objects(("step", position.step))
         self.variables.enter("batches")
         self.variables.look_for_helpers()
 
@@ -145,11 +145,11 @@ class UntrackedStateCheck:
             )
             self._journal.once(place, "warning", message, untracked=place)
 
-    def state(self, cursor: LoopPosition) -> dict[str, Any]:
-        self.look(cursor.step)
+    def state(self, position: LoopPosition) -> dict[str, Any]:
+        self.look(position.step)
         scratch = {spell(name, route) for name, one in self._tracked.attributes.items() for route in one.scratch}
         return {
-            "opening": self.sources.opening if cursor.bookmark is not None else None,
+            "opening": self.sources.opening if position.data is not None else None,
             "contents": self.sources.contents(),
             "variables": self.variables.digests(),
             "objects": [place for place in self._objects if place not in scratch],

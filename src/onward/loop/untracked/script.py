@@ -20,7 +20,8 @@ from onward.state.attribute_scan import attributes_of, closure_of, is_users_clas
 
 _DEEPEST, _WIDEST, _MOST = 3, 200, 20_000
 _RUNTIME = tuple(
-    os.path.join(os.path.dirname(onward.__file__), name) for name in ("run.py", "loop", "core", "state", "drill")
+    os.path.join(os.path.dirname(onward.__file__), name)
+    for name in ("run.py", "loop", "core", "context", "state", "drill")
 )
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from onward.data.cursor import SourceState
 from onward.loop.untracked import script
 from onward.rundir.journal import Journal
 from onward.state.attribute_scan import SOURCES, AttributeScan, ValueKind, attributes_of, is_users_class, spell
@@ -32,7 +31,7 @@ def _may_be_a_source(value: Any) -> bool:
     return iterable and (wraps or is_users_class(kind)) and not issubclass(kind, nn.Module | tuple | dict | list)
 
 
-class Sources(SourceState):
+class Sources:
     """A source is known by the variable that holds it when a loop begins, since an epoch's head may change it."""
 
     def __init__(self, tracked: Tracked, journal: Journal) -> None:
@@ -41,7 +40,7 @@ class Sources(SourceState):
         self._in_pass: list[str] = []
         self._iterated: list[StateHandler] = []
         self._last_unnamed: Any = None
-        self._audited = False
+        self._audited = self.is_kept = False
         self.opening: dict[str, Any] | None = None
         """How the present pass found its source."""
 

@@ -90,7 +90,8 @@ def _train(options: Train, prepared: Prepared, device: torch.device, dist_env: D
     frames = [one.stored.frames for one in prepared.train]
     sampler = batches.Buckets(
         frames, settings.max_duration, options.num_buckets if options.bucketing_sampler else 1,
-        seed=options.seed if options.shuffle else None, drop_last=options.drop_last, rank=dist_env.rank, ranks=dist_env.size,
+        seed=options.seed if options.shuffle else None, drop_last=options.drop_last,
+        rank=dist_env.rank, ranks=dist_env.size,
     )  # fmt: skip
     if options.preset == "small" and options.num_epochs is None:  # a few minutes of speech need more passes
         epochs = min(_MOST_EPOCHS, max(settings.num_epochs, -(-_FEWEST_STEPS // len(sampler))))

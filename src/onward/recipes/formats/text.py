@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from onward.errors import UsageError
+from onward import UsageError
 from onward.utils import units
 
 BYTES = "bytes"

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.errors import UsageError
+from onward import UsageError
 from onward.utils import units
 
 DEEPEST = 250

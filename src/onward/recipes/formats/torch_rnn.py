@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.errors import UsageError
+from onward import UsageError
 from onward.recipes.formats import text
 from onward.utils.atomic_write import replacing
 

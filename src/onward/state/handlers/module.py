@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from onward.state import sharding
 from onward.state.edits import Edit, carry
 from onward.state.handlers.base import EditableHandler, misfit
+from onward.state.handlers.lazy import LazyLayer
 from onward.state.handlers.wrappers import plain_key
 from onward.state.serialization import revive
 from onward.utils import digests, pytree
@@ -28,6 +29,7 @@ class ModuleHandler(EditableHandler):
         self._shapes = {key: buffer.shape for key, (buffer, _) in buffers.items()}
         self._scripted = {key: digests.of(buffer) for key, (buffer, stored) in buffers.items() if not stored}
         """What the script made of each buffer that the state dict leaves out."""
+        self._lazy = {key: LazyLayer(layer) for key, layer in self._never_called().items()}
         self.declare()
 
     def key(self, live_key: str) -> str:
@@ -102,6 +104,9 @@ class ModuleHandler(EditableHandler):
         return [f"{self.name}.{problem}" for problem in found]
 
     def restore(self, state: Any, notes: dict[str, Any], edits: list[Edit], *, entering: bool) -> None:
+        uncalled = {*notes.get("never_called", ()), *(key.rpartition(".")[0] for key in notes["lazy"])}
+        for key in self._lazy.keys() & uncalled - self._never_called().keys():
+            self._lazy[key].restore()
         self._restore_buffers(state, notes, edits)
         live = self.target.state_dict()
         fitting = OrderedDict()

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from onward.errors import UsageError
+from onward import UsageError
 from onward.recipes.formats import text
 
 HIGHEST_ORDER = 10

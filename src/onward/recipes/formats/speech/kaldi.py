@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from onward.errors import UsageError
+from onward import UsageError
 from onward.recipes.formats import text
 from onward.recipes.formats.speech.utterance import Utterance, located, seconds
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from onward.errors import UsageError
+from onward import UsageError
 from onward.recipes.formats import text
 from onward.recipes.formats.speech.utterance import Utterance, located, seconds
 from onward.utils import units

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onward.errors import UsageError
+from onward import UsageError
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,7 +51,7 @@ class Verification:
         self._before: Fingerprint | None = None
         self._comparing = False
         self._matched = self._steps_at_no_rate = 0
-        self.extended = False
+        self._extended = False
         """Whether a run that had finished is training on, and has yet to show a rate."""
         self._probed: list[torch.Tensor] = []
         self._on_device = False
@@ -72,6 +72,10 @@ class Verification:
         if self._comparing:
             self._comparing, self._before = False, None
             self._file.clear()
+
+    def note_extension(self) -> None:
+        """Notes that a run that had finished is training on."""
+        self._extended = True
 
     def reopen(self) -> None:
         self._file.close()
@@ -161,8 +165,8 @@ class Verification:
     def _warn_of_no_rate(self) -> None:
         """A schedule that ran out with the finished run stays at 0 in the steps that have been added."""
         self._steps_at_no_rate = self._steps_at_no_rate + 1 if self._now.rate == 0 else 0
-        self.extended = self.extended and self._steps_at_no_rate > 0
-        if self.extended and self._steps_at_no_rate == 2:
+        self._extended = self._extended and self._steps_at_no_rate > 0
+        if self._extended and self._steps_at_no_rate == 2:
             message = (
                 f"Step {self._now.step:,}: the learning rate is 0, as the schedule left it when the run finished, so "
                 "the added steps train nothing. Make the schedule as long as the run now is."

@@ -6,12 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onward.guard.micro_batch import ChunkLimit
 from onward.policy import Policy
 from onward.rundir.decision_log import DecisionLog
 
 _SAME_TROUBLE = 50
 _WATCH_AFTER = 200
+
+
+@dataclass(frozen=True)
+class ChunkLimit:
+    """How much of a batch fits into memory at once."""
+
+    samples: int | None = None
+    halvings: int = 0
+    """How many times the user's `split` is applied."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +66,22 @@ def plan(history: Sequence[Rollback], divergence: Divergence, policy: Policy) ->
 
 
 class RollbackLog:
+    """The rollbacks, splits and retries in course.jsonl, and what they mean for each step."""
+
     def __init__(self, decision_log: DecisionLog) -> None:
         self.decision_log = decision_log
         self.rollbacks: list[Rollback] = []
         self._limits: list[tuple[int, ChunkLimit]] = []
         self.retried_at = -1
         """The last step at which samples that did not load were tried again. A replay does not repeat the try."""
-        self.reread()
+        self._reread()
 
-    def reread(self) -> None:
+    def adopt(self, records: Sequence[Any]) -> None:
+        """Adds those of a checkpoint's lines that the file lacks."""
+        self.decision_log.adopt(records)
+        self._reread()
+
+    def _reread(self) -> None:
         self.rollbacks, self._limits = [], []
         # A line whose sync failed is in the file twice.
         for record in {repr(record): record for record in self.decision_log.records}.values():
@@ -84,7 +99,7 @@ class RollbackLog:
     def _add(self, kind: str, step: int, *, force_write: bool = False, **facts: Any) -> None:
         record = {"kind": kind, "step": step, **facts, "number": len(self.decision_log.records)}
         self.decision_log.add(record, force_write=force_write)
-        self.reread()
+        self._reread()
 
     def roll_back(self, rollback: Rollback) -> None:
         self._add("rollback", rollback.step, first_skipped=rollback.first_skipped)

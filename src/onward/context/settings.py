@@ -1,10 +1,10 @@
-"""`Run`'s arguments, checked."""
+"""The options of a run, checked."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,16 @@ from typing import Any
 from onward.checkpoint.save_policy import SavePolicy
 from onward.errors import UsageError
 from onward.policy import Policy
+from onward.rundir import naming
 from onward.rundir.trackers import Callback
+
+Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
 class Best:
+    """The metric whose best state is kept."""
+
     metric: str
     mode: str
 
@@ -38,6 +43,9 @@ class Best:
 
 @dataclass(frozen=True)
 class Settings:
+    """The options that every driver takes. `Run` explains them."""
+
+    directory: Path
     asked: Path
     """The folder that the script named, which may not be the one in use."""
     save_policy: SavePolicy
@@ -49,9 +57,34 @@ class Settings:
     seed: int | None
     policy: Policy
     accept: frozenset[str]
-    progress: bool
     tensorboard: bool
     callbacks: tuple[Callback, ...]
+
+    @classmethod
+    def parse(
+        cls, directory: Location, every: int | str = "auto", keep: int = 4, spare: Location | None = None,
+        policy: Policy | None = None, config: Mapping[str, Any] | None = None, keep_every: int | None = None,
+        best: str | None = None, seed: int | None = None, accept: str | Collection[str] = (), tensorboard: bool = False,
+        callbacks: Iterable[Callback] = (),
+    ) -> Settings:  # fmt: skip
+        """Checks the options as a user gives them, and chooses the run's folder."""
+        if config is not None and not isinstance(config, Mapping):
+            raise UsageError(f"config is a {type(config).__name__}. Give a mapping, such as vars(args).")
+        return cls(
+            asked=naming.absolute(directory),
+            save_policy=SavePolicy.parse(every),
+            keep=whole_number(keep, "keep", 1),
+            keep_every=None if keep_every is None else whole_number(keep_every, "keep_every", 1),
+            best=None if best is None else Best.parse(best),
+            spare=None if spare is None else naming.absolute(spare),
+            config=(config := None if config is None else dict(config)),
+            seed=None if seed is None else whole_number(seed, "seed", 0),
+            policy=policy or Policy(),
+            accept=_accepted(accept),
+            tensorboard=tensorboard,
+            callbacks=tuple(callbacks),
+            directory=naming.claim(directory, config),
+        )
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
@@ -60,13 +93,7 @@ def whole_number(value: Any, name: str, least: int) -> int:
     return int(value)
 
 
-def config_of(config: Any) -> dict[str, Any] | None:
-    if config is not None and not isinstance(config, Mapping):
-        raise UsageError(f"config is a {type(config).__name__}. Give a mapping, such as vars(args).")
-    return None if config is None else dict(config)
-
-
-def accepted(accept: str | Collection[str]) -> frozenset[str]:
+def _accepted(accept: str | Collection[str]) -> frozenset[str]:
     words = [
         *(accept.split(",") if isinstance(accept, str) else accept),
         *os.environ.get("ONWARD_ACCEPT", "").split(","),

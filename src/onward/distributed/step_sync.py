@@ -1,0 +1,66 @@
+"""Every collective that a healthy step makes, in order. All ranks call each function at the same place.
+
+A step that has failed also gathers its findings, in `guard/recovery.py`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from onward.distributed.comm import Communicator
+from onward.errors import Halt
+from onward.rundir.quarantine import Quarantine
+
+
+class PassFlags(NamedTuple):
+    """What a forward and backward pass showed on any rank."""
+
+    failed: int
+    failed_forward: int
+    spike: int
+    differs: int
+    """Whether a replayed step has another result than the first time."""
+
+
+def at_safe_point(comm: Communicator, signal: int, save_reason: int, dirty: bool, halt: str) -> tuple[int, int, int]:
+    """Returns the highest signal, reason to save and dirty flag of any rank, or halts for the first rank's reason."""
+    signal, save_reason, any_dirty, halting = comm.all_reduce_max([signal, save_reason, dirty, bool(halt)])
+    if halting:
+        raise Halt(comm.broadcast(halt))
+    return signal, save_reason, any_dirty
+
+
+def after_fetch(
+    comm: Communicator, quarantine: Quarantine, halt: str, *, interrupted: bool, exhausted: bool, empty: bool
+) -> tuple[str, list[int]]:
+    """Shares what loading has set aside. Returns any rank's reason to halt, and the three flags over all ranks."""
+    news, *flags = comm.all_reduce_max([bool(quarantine.news or halt), interrupted, exhausted, empty])
+    return share_quarantine(comm, quarantine, halt) if news else "", flags
+
+
+def chunk_count(comm: Communicator, own: int) -> int:
+    """Returns the most chunks that any rank has. Under FSDP each pass is a collective, so all must make as many."""
+    return comm.all_reduce_max([own])[0]
+
+
+def before_backward(comm: Communicator, *, failed: bool) -> bool:
+    """Tells whether the forward pass failed on any rank, which would then be missing from the gradients' all-reduce."""
+    return comm.any(failed)
+
+
+def after_backward(comm: Communicator, own: PassFlags) -> PassFlags:
+    """Joins the ranks' verdicts on a pass. The update is applied on all ranks or on none."""
+    return PassFlags(*comm.all_reduce_max(own))
+
+
+def after_manual_step(comm: Communicator, loss: float | None, *, spike: bool) -> list[int]:
+    """Tells whether any rank has logged no loss, a loss that is not finite, or a spike."""
+    return comm.all_reduce_max([loss is None, not math.isfinite(loss or 0), spike])
+
+
+def share_quarantine(comm: Communicator, quarantine: Quarantine, halt: str = "") -> str:
+    """Commits what each rank has just set aside, and returns any rank's reason to halt."""
+    shared = comm.all_gather((quarantine.news, halt))
+    quarantine.commit(news for news, _ in shared)
+    return max(halt for _, halt in shared)

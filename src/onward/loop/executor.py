@@ -1,0 +1,82 @@
+"""The step executor behind `run.step`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from onward.errors import UsageError
+from onward.guard import gradients
+from onward.guard.micro_batch import Chunk
+from onward.state.handlers.optimizer import OptimizerHandler
+from onward.state.tracked import Tracked
+
+Clip = float | Callable[[list[torch.Tensor]], Any] | None
+Reduction = str | Callable[[Any], Any]
+
+
+class LossFunctionExecutor:
+    """A `StepExecutor` that calls the user's `loss_fn` and steps a tracked optimizer. `Run.step` has the arguments."""
+
+    def __init__(
+        self, tracked: Tracked, loss_fn: Callable[[Any], Any], clip: Clip, reduction: Reduction, optimizer: Any
+    ) -> None:
+        if reduction not in ("mean", "sum") and not callable(reduction):
+            raise UsageError(f"reduction={reduction!r}: choose 'mean', 'sum', or a function that weighs a part.")
+        self._loss_fn, self._clip, self._reduction = loss_fn, clip, reduction
+        self.optimizer = _chosen(tracked.optimizers, optimizer)
+        self.scaler = tracked.scaler if tracked.scaler is not None and tracked.scaler.is_enabled() else None
+        if isinstance(self.optimizer.target, torch.optim.LBFGS):
+            raise UsageError("LBFGS calls the loss by itself. Step it by hand inside run.batches, not with run.step.")
+
+    def divisors(self, chunks: list[Chunk]) -> list[float]:
+        # Divided, not multiplied: `loss / n` is what a plain loop does, and has other bits.
+        if len(chunks) == 1 or self._reduction == "sum":
+            return [1.0] * len(chunks)
+        sizes = [float(self._reduction(chunk.batch)) if callable(self._reduction) else chunk.size for chunk in chunks]
+        total = sum(sizes)
+        return [total / size if size else math.inf for size in sizes]
+
+    def zero_grad(self) -> None:
+        gradients.clear(self.optimizer.target)
+
+    def forward(self, batch: Any) -> tuple[torch.Tensor, Any]:
+        result = self._loss_fn(batch)
+        loss, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            found = f"tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+            raise UsageError(
+                f"loss_fn returned a {found}. It must return the loss as a tensor of one element, or (loss, aux)."
+            )
+        return loss, aux
+
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+
+    def apply(self, parameters: list[torch.Tensor], norm: torch.Tensor, norm_value: float) -> None:
+        if callable(self._clip):
+            self._clip(parameters)
+        elif self._clip:
+            gradients.clip(parameters, self._clip, norm, norm_value)
+        if self.scaler is None:
+            self.optimizer.target.step()
+        else:
+            self.scaler.step(self.optimizer.target)
+            self.scaler.update()
+
+
+def _chosen(tracked: list[OptimizerHandler], chosen: Any) -> OptimizerHandler:
+    if chosen is None and len(tracked) == 1:
+        return tracked[0]
+    for handler in tracked:
+        if handler.target is chosen or handler.name == chosen:
+            return handler
+    if chosen is not None or not tracked:
+        raise UsageError(
+            "run.step needs a tracked optimizer, as in Run(directory, dict(model=model, optimizer=optimizer))."
+        )
+    names = " and ".join(handler.name for handler in tracked)
+    raise UsageError(f"{names} are all tracked. Say which to step, as in run.step(loss_fn, batch, optimizer=...).")

@@ -1,0 +1,42 @@
+"""Onward's messages, which go through the logger "onward" and by default to stderr."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from contextlib import suppress
+
+from onward.utils import units
+
+logger = logging.getLogger("onward")
+
+
+def write_stderr(text: str) -> None:
+    """Writes to stderr. A closed terminal or a full disk there neither ends training nor changes the exit code."""
+    with suppress(OSError, ValueError, AttributeError):
+        if sys.stderr is sys.__stderr__ and sys.stderr is not None:
+            # Unbuffered, since Python exits with 120 if text is stuck in the buffer.
+            os.write(2, text.encode(sys.stderr.encoding, "backslashreplace"))
+        else:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+
+class _Terminal(logging.Handler):
+    """Shows each message, unless a handler of the program's own already puts it on the terminal."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        handlers = logger.handlers + logging.root.handlers * logger.propagate
+        streams = [one.stream for one in handlers if hasattr(one, "stream") and one.level <= record.levelno]
+        if not any(stream in (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__) for stream in streams):
+            write_stderr(f"{'onward: ' * (record.name == logger.name)}{record.getMessage()}\n")
+
+
+logger.addHandler(_Terminal())
+logger.setLevel(logger.level or logging.INFO)
+
+
+def say(message: str, level: int = logging.WARNING) -> None:
+    """Logs one message, with its control characters spelt out."""
+    logger.log(level, "%s", units.printable(message))
