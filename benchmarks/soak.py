@@ -83,7 +83,7 @@ def one_round(place, calm, plan, seed, tally):
     own = Counter()
     with sniping(place.fork_server.channel, draws, own):
         outcome = place.run(f"round-{seed}", replace(plan, blows=list(filter(None, blows))), hang_timeout=4)
-    count = own["faults"] + sum(outcome.struck)
+    count = own["faults"] + sum(outcome.injected)
     difference = (
         first_difference(calm.traces, outcome.traces, resumed=True) if outcome.finished else outcome.output[-2000:]
     )

@@ -168,6 +168,13 @@ def test_a_text_is_the_same_however_it_was_saved(monkeypatch, encoding, mark, ne
         assert read("saved.txt") == text
 
 
+@pytest.mark.parametrize("dtype", ["<u2", "<i4", "<i8"])
+def test_an_array_of_token_ids_is_not_taken_for_text(dtype):
+    np.random.default_rng(0).integers(0, 50_000, 30_000).astype(dtype).tofile("train.bin")
+    with pytest.raises(onward.UsageError, match="binary"):
+        read("train.bin")
+
+
 @pytest.mark.parametrize(
     ("encoding", "text"), [("cp1251", "привет, мир"), ("cp1252", "Größe"), ("gb18030", "你好世界")]
 )

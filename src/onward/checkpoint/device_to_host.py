@@ -15,7 +15,7 @@ _pinned_by: dict[tuple[int, int], int] = {}
 
 
 def pin(address: int, size: int) -> bool:
-    """torch's own pinned memory comes in powers of two, so it may take twice the snapshot's size."""
+    """Pins host memory. torch's own pinned memory comes in powers of two, which may double the snapshot's size."""
     if int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)) == 0:
         _pinned_by[os.getpid(), address] = torch.cuda.current_device()
         return True
@@ -32,6 +32,8 @@ def unpin(address: int) -> None:
 
 
 class DeviceToHost:
+    """Copies tensors off CUDA devices, on one side stream for each device."""
+
     def __init__(self) -> None:
         self._streams: dict[torch.device, Any] = {}
 

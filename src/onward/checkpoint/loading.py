@@ -30,13 +30,15 @@ OPEN_RUNS: dict[str, Callable[[str | int], Callable[[int], None]]] = {}
 
 @dataclass(frozen=True)
 class LoadedCheckpoint:
+    """A checkpoint that has been verified and decoded."""
+
     checkpoint: Checkpoint
     manifest: Manifest
     state: dict[str, Any]
 
 
 def read(path: Path, *, rank: int = 0, world: int | None = None) -> LoadedCheckpoint:
-    """With `world`, the state that `rank` restores. Without, private CPU copies of rank 0's, with shards joined."""
+    """Reads the state that `rank` of `world` restores, or with no `world` whole CPU copies of rank 0's."""
     manifest = checkpoint_index.read_manifest(path)
     stored_world = manifest.world
     own = rank % stored_world
@@ -71,7 +73,7 @@ def read(path: Path, *, rank: int = 0, world: int | None = None) -> LoadedCheckp
 
 
 def _give_own_random_state(state: dict[str, Any], rank: int) -> None:
-    """Without this, a rank that the checkpoint did not have would draw the same dropout as a stored one."""
+    """Derives a random state for a rank that the checkpoint did not have, so that its dropout is its own."""
     run = state["run"]
     run["entry_random"] = rng.for_new_rank(run["entry_random"], rank)
     for holder in filter(None, [state, run["lead_in"], *run["marks"]]):

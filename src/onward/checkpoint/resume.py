@@ -19,7 +19,7 @@ Damage = list[tuple[Checkpoint, str]]
 
 
 def first_whole(candidates: Sequence[Checkpoint], comm: Communicator) -> tuple[LoadedCheckpoint | None, Damage]:
-    """A checkpoint counts only if every rank's part of it is whole."""
+    """Returns the first candidate of which every rank's part is whole, and the damaged ones before it."""
     damage: Damage = []
     for checkpoint in candidates:
         stored, problem, refusal = None, "", ""

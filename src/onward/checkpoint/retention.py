@@ -11,6 +11,8 @@ from onward.rundir.checkpoint_index import Manifest
 
 @dataclass(frozen=True)
 class Retained:
+    """What the retention policy knows of a checkpoint."""
+
     step: int
     resumable: bool = True
     best: bool = False

@@ -21,7 +21,7 @@ def part_name(rank: int) -> str:
 
 
 def _unlike_first_rank(encoder: Encoder, comm: Communicator) -> dict[str, torch.Tensor]:
-    """Compared byte for byte: under ZeRO, or with a layer that each rank has for itself, the ranks' tensors differ."""
+    """Returns the tensors whose bytes differ from rank 0's, as under ZeRO or with a layer of this rank's own."""
     own = {key: digests.of(tensor) for key, tensor in encoder.tensors.items() if key not in encoder.offsets}
     firsts = comm.broadcast(own)
     shared = set() if comm.is_main else {key for key, digest in own.items() if firsts.get(key) == digest}

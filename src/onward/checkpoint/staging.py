@@ -39,6 +39,8 @@ class _Block:
 
 
 class Staging:
+    """Lends the host memory that snapshots are copied into."""
+
     def __init__(self) -> None:
         self._spare: list[_Block] = []
         self._memory = Memory()
@@ -49,7 +51,7 @@ class Staging:
         return sum(len(block.memory) for block in self._spare[:])
 
     def copy(self, contents: Contents) -> Contents:
-        """The same bytes, whatever happens to the tensors afterwards."""
+        """Returns the same bytes, whatever happens to the tensors afterwards."""
         tensors = contents.tensors
         whole = self._lend(sum(tensor.nbytes for tensor in tensors), pinned=any(one.is_cuda for one in tensors))
         places, finite = _places(whole, tensors), set()

@@ -26,6 +26,8 @@ _ROUNDING = 1 << 15
 
 @dataclass(frozen=True)
 class Disk:
+    """A filesystem and its free bytes."""
+
     mount: Path
     free: int | None
 
@@ -43,6 +45,8 @@ class Disk:
 
 @dataclass(frozen=True)
 class WriteError:
+    """Why a folder refused a checkpoint."""
+
     checkpoint_dir: Path
     errno: int | None
     reason: str
@@ -51,6 +55,8 @@ class WriteError:
 
 @dataclass(frozen=True)
 class SaveResult:
+    """Where a checkpoint went, if anywhere, and what was deleted to make room for it."""
+
     path: Path | None
     byte_count: int
     refusals: list[WriteError]
@@ -60,7 +66,7 @@ class SaveResult:
 def publish(
     checkpoint_dir: Path, name: str, snapshot: Snapshot, comm: Communicator, progress: Callable[[], None] = lambda: None
 ) -> OSError | None:
-    """Every rank writes its part; the checkpoint exists only once all are synced. Returns what prevented that."""
+    """Writes every rank's part, and then makes the checkpoint exist by one rename. Returns what prevented that."""
     partial = checkpoint_dir / (checkpoint_index.PARTIAL + name)
     result: dict[str, FileEntry] | OSError
     try:
@@ -123,7 +129,10 @@ class Store:
             checkpoint_index.sweep(checkpoint_dir, checkpoint_index.PARTIAL, checkpoint_index.TRASH)
 
     def spare_dir(self) -> Path | None:
-        """This run's folder in the spare. Readers find it by a link, which is made while there is still room."""
+        """Returns this run's folder in the spare.
+
+        Readers find it by a link, which is made while there is still room.
+        """
         if self._spare_root is None:
             return None
         root = self._spare_root.resolve()
@@ -237,7 +246,7 @@ class Store:
         return entry[1].resumable
 
     def discard_after(self, kept: Checkpoint) -> None:
-        """Newest first, so that a kill half-way leaves a past that really happened."""
+        """Deletes the later checkpoints, newest first, so that a kill half-way leaves a past that really happened."""
         if self._comm.is_main:
             own = self._folder.own_checkpoint_dirs()
             for checkpoint in reversed(checkpoint_index.find(self._folder)):

@@ -30,7 +30,7 @@ _UNTRACKED = "Something that the step depends on is not tracked, or was edited; 
 
 
 def _probe(tensor: torch.Tensor | None) -> float:
-    """A number that follows a few hundred of the tensor's elements."""
+    """Returns a number that follows a few hundred of the tensor's elements."""
     if tensor is None or is_lazy(tensor) or tensor.is_sparse or tensor.is_complex():
         return math.nan
     values = pytree.plain_tensors(tensor)[0].detach()
@@ -58,7 +58,7 @@ class Verification:
         journal.listeners.append(self._hear)
 
     def start(self, *, resumed: bool) -> None:
-        """A rollback counts as a resume."""
+        """Begins to compare after a resume or a rollback, or clears the fingerprints for a new run."""
         self._comparing = resumed
         if not resumed:
             self._file.clear()
@@ -68,7 +68,7 @@ class Verification:
             self.stop_comparing()
 
     def stop_comparing(self) -> None:
-        """For a run that has left the earlier attempt's course, on purpose or not."""
+        """Drops the fingerprints, for a run that has gone another way than the earlier attempt."""
         if self._comparing:
             self._comparing, self._before = False, None
             self._file.clear()
@@ -106,7 +106,7 @@ class Verification:
         self._write()
 
     def _is_outdated(self, *, data_only: bool = False) -> bool:
-        """Whether a decision that was made since the earlier fingerprint has changed its step."""
+        """Tells whether a decision that was made since the earlier fingerprint has changed its step."""
         assert self._before is not None
         before = self._before
         for record in [
@@ -141,7 +141,7 @@ class Verification:
         return bool(self._difference("loss", "norm", "gradient"))
 
     def judge_pass(self, *, repeats: bool | None) -> None:
-        """`repeats` says whether the same pass gave the same bits twice, if that was tried."""
+        """Reports any difference. `repeats` says whether the pass gave the same bits twice, if that was tried."""
         self._compare_rate()
         if name := self._difference("loss", "norm", "gradient"):
             self._judge(name, repeats)
@@ -163,7 +163,7 @@ class Verification:
         self._write()
 
     def _warn_of_no_rate(self) -> None:
-        """A schedule that ran out with the finished run stays at 0 in the steps that have been added."""
+        """Warns if a schedule that ran out with the finished run stays at 0 in the steps that have been added."""
         self._steps_at_no_rate = self._steps_at_no_rate + 1 if self._now.rate == 0 else 0
         self._extended = self._extended and self._steps_at_no_rate > 0
         if self._extended and self._steps_at_no_rate == 2:
@@ -179,7 +179,7 @@ class Verification:
         return math.fsum(known) if known else math.nan
 
     def _difference(self, *names: str) -> str:
-        """The first of these numbers that was finite both times, and is not what it was."""
+        """Returns the first of these numbers that was finite both times, and is not what it was."""
         if (before := self._valid_before()) is None:
             return ""
         pairs = ((name, getattr(before, name), getattr(self._now, name)) for name in names)
@@ -215,7 +215,7 @@ class Verification:
         self.stop_comparing()
 
     def _blame_kernels(self) -> None:
-        """This is said once in a run's life, since every restart would show it again."""
+        """Says that the kernels are not deterministic, once in a run's life, since every restart would show it."""
         told = not self._first_rank
         with suppress(OSError):
             told = told or any(event.get("cause") == "kernels" for event in jsonl.read(self._folder.journal))

@@ -61,7 +61,7 @@ def _supervision(
     time_limit: supervising.TimeLimit = None,
     notify: supervising.Notify = None,
 ) -> None:
-    """The flags that every `train` has."""
+    """Declares the flags that every `train` has."""
 
 
 def _check_installed(recipe: str) -> None:
@@ -72,7 +72,7 @@ def _check_installed(recipe: str) -> None:
 
 
 def add(group: typer.Typer, name: str, flags: type, entry: str) -> None:
-    """`entry` names, as "module:function" under `onward.recipes`, what is called with an instance of `flags`."""
+    """Adds a command that calls `entry`, a "module:function" under `onward.recipes`, with an instance of `flags`."""
     extra = inspect.signature(_supervision).parameters if name == "train" else {}
 
     def command(**values: Any) -> None:

@@ -330,7 +330,7 @@ class Session:
         return bool(mended), ""
 
     def save(self, reason: SaveReason, *, resumable: bool = True) -> None:
-        """Takes a snapshot on all ranks and starts to write it. Non-finite weights are a divergence."""
+        """Takes a snapshot on all ranks and starts to write it, unless the weights have diverged."""
         manager, step, asked = self.checkpoints, self.position.step, time.monotonic()
         self._heartbeat.beat(Activity.SAVING)
         manager.wait()
@@ -364,8 +364,9 @@ class Session:
             {log.path.name: len(log.records) for log in context.decision_logs},
         )  # fmt: skip
         best: Any = {"of": str(context.settings.best), "value": self._best} if self._best_is_unsaved else None
+        best = self._comm.broadcast(best)
         manifest = checkpoint_index.Manifest(
-            *position.public, position.loop, round(time.time(), 3), reason.stored, resumable, self._comm.broadcast(best),
+            *position.public, position.loop, round(time.time(), 3), reason.stored, resumable, best,
             resumable and self._at_milestone(), run.metrics["latest"], 1 if self.state.replicated else self._comm.world,
         )  # fmt: skip
         state = self.state.capture(position)

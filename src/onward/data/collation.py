@@ -17,7 +17,7 @@ Collate = Callable[[list[Any]], Any]
 
 
 def uncollate(batch: Any, count: int) -> list[Any] | None:
-    """The inverse of `default_collate`, whose axis is no guess. None if the batch has been changed since."""
+    """Inverts `default_collate`, whose axis is no guess. Returns None if the batch has been changed since."""
 
     def sample(value: Any, slot: int) -> Any:
         strings = isinstance(value, list | tuple) and value and isinstance(value[0], str | bytes)
@@ -34,7 +34,7 @@ def uncollate(batch: Any, count: int) -> list[Any] | None:
 
 
 def seeded(collate: Collate, generators: Callable[[], Sequence[Any]], seed: int) -> Collate:
-    """`collate` for use in the main process, with draws that repeat in a replay."""
+    """Wraps `collate` for use in the main process, with draws that repeat in a replay."""
     if collate is default_collate:
         return default_collate
 
@@ -48,7 +48,7 @@ def seeded(collate: Collate, generators: Callable[[], Sequence[Any]], seed: int)
 
 
 def find_uncollatable(samples: Sequence[Any], spares: Sequence[Any], collate: Collate) -> dict[int, Failure]:
-    """The slots of samples that do not collate by themselves, or else not beside what most others do."""
+    """Returns the slots of samples that do not collate by themselves, or else not beside what most others do."""
 
     def failure_of(*few: Any) -> Failure | None:
         try:

@@ -92,7 +92,7 @@ class LoaderContext:
         self.replay = text, time.monotonic() + _QUIET_REPLAY
 
     def beat(self) -> None:
-        """A sign of life while a batch loads, and now and then a word on a replay that takes long."""
+        """Gives a sign of life while a batch loads, and now and then a word on a replay that takes long."""
         self.heartbeat.beat()
         if self.replay is not None and (now := time.monotonic()) > self.replay[1]:
             self.journal.record("notice", self.replay[0])
@@ -147,11 +147,11 @@ class DataCursor(ABC):
         return
 
     def loading_again(self, entries: Sequence[QuarantineEntry]) -> list[QuarantineEntry]:
-        """Those of the samples that load now."""
+        """Returns those of the samples that load now."""
         return []
 
     def identify(self, loaded: LoadedBatch) -> Any:
-        """What is equal on two ranks if they have the same samples, however augmented. Nothing if that is unknown."""
+        """Returns what is equal on two ranks if they have the same samples, however augmented, or None."""
         return None
 
     @abstractmethod
@@ -173,7 +173,7 @@ class DataCursor(ABC):
         self.context.quarantine.add(found, step, self.source_id, self.dataset_size(), outcome, call, **facts)
 
     def take(self, group: int, step: int) -> list[LoadedBatch] | None:
-        """The batches of one step, or None if the pass is over."""
+        """Returns the batches of one step, or None if the pass is over."""
         self.step = step
         taken = []
         try:
@@ -199,7 +199,7 @@ class DataCursor(ABC):
         self.exclude(new, self.step, f"It is set aside and {rest}.")
 
     def _note_recovery(self, failure: Failure) -> None:
-        """A load failed and then worked."""
+        """Records that a load failed and then worked."""
         context = self.context
         what = f"A batch {failure.reason}" if failure.raised else f"A loader worker {failure.text}"
         if context.policy.strict:
@@ -259,7 +259,7 @@ class Outage:
         context.heartbeat.beat(Activity.LOADING)
 
     def end(self) -> bool:
-        """Whether there was one."""
+        """Records the end of the outage, and returns whether there was one."""
         if self._since is not None:
             seconds, step = time.monotonic() - self._since, self._cursor.step
             message = f"Step {step:,}: the data loads again after {units.duration(seconds)}."

@@ -36,6 +36,8 @@ _MISTAKES = (
 
 @dataclass(frozen=True)
 class Failure:
+    """A load that raised, or whose worker died or hung."""
+
     text: str
     slot: int = NO_SLOT
     raised: bool = True

@@ -15,6 +15,8 @@ from onward.state import rng
 
 
 class Want(enum.Enum):
+    """What a fetch should return."""
+
     BATCH = enum.auto()
     SAMPLES = enum.auto()
     UNCOLLATABLE = enum.auto()
@@ -22,6 +24,8 @@ class Want(enum.Enum):
 
 @dataclass(slots=True)
 class FetchRequest:
+    """The keys of one batch, and the seed of its random draws."""
+
     keys: list[Any]
     seed: int
     want: Want = Want.BATCH
@@ -30,6 +34,8 @@ class FetchRequest:
 
 
 class Fetcher:
+    """Loads and collates the samples that a request names."""
+
     def __init__(self, dataset: Any, collate: Callable[[Any], Any] | None, *, batched: bool) -> None:
         self.dataset, self.collate, self.batched = dataset, collate, batched
 

@@ -30,12 +30,16 @@ _TRIES = 4
 
 @dataclass
 class Planned:
+    """A batch whose keys are known, and which may be loading already."""
+
     number: int
     keys: list[Any]
     job: Job | None = None
 
 
 class IndexedCursor(DataCursor):
+    """The base of the cursors that can load any batch at any time."""
+
     def __init__(self, fetcher: Fetcher, context: LoaderContext, epoch: int, part: int) -> None:
         super().__init__(context, epoch, part)
         self._fetcher = fetcher
@@ -53,7 +57,7 @@ class IndexedCursor(DataCursor):
         raise NotImplementedError
 
     def _probe_keys(self) -> list[Any]:
-        """From all over the dataset: a cache may still hold what was read last."""
+        """Returns keys from all over the dataset, since a cache may still hold what was read last."""
         size = self.dataset_size()
         return random.Random(self._draws(self._taken)).sample(range(size), min(size, PROBE_KEYS))
 
@@ -192,7 +196,7 @@ class IndexedCursor(DataCursor):
         return {slot: again for slot in suspects if (again := self._alone(request.keys[slot], request.seed))}
 
     def _nothing_loads(self, request: FetchRequest, failure: Failure, outage: Outage) -> None:
-        """Storage that has never worked is a wrong path, not an outage."""
+        """Waits out an outage, or raises if the storage has never worked, which means a wrong path."""
         if failure.mistake or self.step == 0:
             raise self._with_own_traceback(request, failure)
         outage.wait(failure)
@@ -206,7 +210,7 @@ class IndexedCursor(DataCursor):
         return failure.as_error()
 
     def _check_repeatable(self, request: FetchRequest, batch: Any) -> None:
-        """Loading the run's first batch twice is the only way to see a generator that cannot be found."""
+        """Loads the run's first batch twice, which is the only way to see a generator that cannot be found."""
         if self._loader is None or self.context.memory.get("repeat checked"):
             return
         self.context.memory["repeat checked"] = True

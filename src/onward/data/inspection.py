@@ -25,7 +25,7 @@ _OPAQUE = (str, bytes, int, float, type(None), type, types.ModuleType, torch.Ten
 
 
 def unwrap(dataset: Any) -> tuple[Any, list[Any]]:
-    """The dataset under any `Subset`s, and their index lists from the outside in."""
+    """Returns the dataset under any `Subset`s, and their index lists from the outside in."""
     maps = []
     while type(dataset) is Subset:
         maps.append(dataset.indices)
@@ -34,7 +34,7 @@ def unwrap(dataset: Any) -> tuple[Any, list[Any]]:
 
 
 def key_of(key: Any) -> str | None:
-    """A sampler may yield any object. Only these can be recognised in a later epoch."""
+    """Returns the text by which a sampler's key is known in a later epoch, or None for an object that has none."""
     if type(key) is int or isinstance(key, str):
         return repr(key)
     if isinstance(key, tuple):
@@ -129,7 +129,7 @@ def set_epoch(owner: Any, epoch: int, depth: int = 3) -> None:
 
 
 def generators_in(*owners: Any) -> list[Any]:
-    """Generators that these objects hold, or that their code reaches through closures and globals."""
+    """Returns generators that these objects hold, or that their code reaches through closures and globals."""
     seen: dict[int, Any] = {}
     found, queue = [], deque((owner, 0) for owner in owners)
     while queue and len(seen) < _MOST_OBJECTS:

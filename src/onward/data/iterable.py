@@ -1,4 +1,4 @@
-"""Feeds that can only be read in order: loaders over iterable datasets, and any other iterable."""
+"""Cursors for sources that can only be read in order: loaders over iterable datasets, and any other iterable."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _AHEAD = 3
 
 
 class IterableCursor(DataCursor):
-    """Lanes take turns, as torch's workers do. Their number decides the batches, so it stays what it first was."""
+    """Reads the workers' shards in turn, as torch does. Their number decides the batches, so it stays what it was."""
 
     def __init__(
         self, source: Any, loader: DataLoader[Any] | None, context: LoaderContext, epoch: int, part: int
@@ -119,7 +119,7 @@ class IterableCursor(DataCursor):
         return InProcess(self._reader, self.context, loader)
 
     def _carry_state_over(self) -> None:
-        """In the main process a dataset keeps its state from one epoch to the next; a resume must give it back."""
+        """Gives a dataset in the main process the state that it would have kept from the last epoch."""
         ended = self.context.memory.get(f"state {self.part}")
         untouched = not self._reader.shards and not self._places[0]["taken"]
         if ended is not None and untouched and self.context.restored_since_load:
@@ -172,7 +172,7 @@ class IterableCursor(DataCursor):
         raise StopIteration
 
     def _keep(self, shard: int, left: Any) -> None:
-        """Workers start afresh for each pass, so what persistent ones would have kept is handed to the next."""
+        """Keeps what a persistent worker would have taken into the next pass, since workers here start afresh."""
         if not isinstance(left, Left):
             return
         key = f"left {self.part}"
@@ -185,7 +185,7 @@ class IterableCursor(DataCursor):
             self.context.journal.once(place, "warning", message, step=self.step)
 
     def _recover(self, shard: int, failures: list[Failure], outage: Outage) -> None:
-        """The first try is a plain one, the second leaves bad samples out, and after that it is not the samples."""
+        """Prepares the next try: first a plain one, then one without bad samples, and after that a halt or a wait."""
         failure, place = failures[-1], self._places[shard]
         if failure.shortage and self._runner is not None and self._runner.workers:
             self._lower_workers(failures.pop(), 0)
@@ -269,7 +269,7 @@ class IterableCursor(DataCursor):
         return loaded
 
     def _upcoming(self) -> Iterator[LoadedBatch]:
-        """Batches that are on their way anyhow. Looking does not take them."""
+        """Yields batches that are on their way anyhow, without taking them."""
         if (runner := self._runner) is None:
             return
         self._ask_ahead(runner)

@@ -1,4 +1,4 @@
-"""Feeds whose batches can be loaded in any order: map-style loaders, sequences, and functions of the step."""
+"""Cursors whose batches can be loaded in any order: map-style loaders, sequences, and functions of the step."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _digest(keys: list[Any]) -> str:
 
 
 def _digest_of_objects(keys: list[Any]) -> str:
-    """For a sampler that yields objects, as lhotse's do: the first few texts and numbers in the first of them."""
+    """Digests the first few texts and numbers of a key that is an object, as lhotse's are."""
     if not keys or inspection.key_of(keys[0]) is not None:
         return ""
     leaves = itertools.islice(pytree.leaves(getattr(keys[0], "__dict__", keys[0])), 32)
@@ -184,7 +184,7 @@ class FunctionCursor(IndexedCursor):
         return {"fingerprint": inspection.own_fingerprint(self._function)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The step says it all."""
+        """Does nothing, since the step says it all."""
 
     def dataset_size(self) -> int:
         return self._taken

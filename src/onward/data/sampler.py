@@ -76,7 +76,7 @@ def plain_batching(loader: DataLoader[Any]) -> BatchSampler | None:
 
 
 def batches_of(loader: DataLoader[Any], consumed: int = 0) -> Iterable[list[Any]]:
-    """With `consumed`, the rest of an epoch that began with another batch size or another number of ranks."""
+    """Returns an epoch's batches of keys, less the samples `consumed` under another batch size or number of ranks."""
     if loader.batch_sampler is None:
         return ([key] for key in loader.sampler)
     batching = plain_batching(loader)

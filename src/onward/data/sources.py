@@ -1,4 +1,4 @@
-"""Choosing the feed for a source."""
+"""Choosing the cursor for a source."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def is_function(source: Any) -> bool:
 
 
 def _only_loads(source: Any, context: LoaderContext) -> bool:
-    """A subclass with an `__iter__` of its own may do more, so it has to be iterated as it is."""
+    """Tells whether it is a `DataLoader` that only loads. A subclass with an `__iter__` of its own may do more."""
     if not issubclass(type(source), DataLoader):  # Accelerate's only claims to be one
         return False
     iterate = type(source).__iter__

@@ -1,4 +1,4 @@
-"""Reading a stream's lanes, one for each logical worker. This runs in a worker, or in the main process."""
+"""Reading a stream's shards, one for each logical worker. This runs in a worker, or in the main process."""
 
 from __future__ import annotations
 
@@ -32,15 +32,19 @@ _READ_IN_A_WORKER = 1 << 26
 
 
 class Signal(enum.Enum):
+    """What a read gives in place of a batch."""
+
     END = enum.auto()
     LOST_PLACE = enum.auto()
-    """The lane is not at the batch that was asked for, and the ticket did not say how to get there."""
+    """The shard is not at the batch that was asked for, and the request did not say how to get there."""
 
 
 @dataclass(frozen=True)
 class Start:
+    """How a worker finds its place in a stream."""
+
     state: Any
-    """The dataset's own, just before the batch asked for. Without one, the lane is replayed."""
+    """The dataset's own, just before the batch asked for. Without one, the shard is replayed."""
     read: int
     skips_errors: tuple[int, ...]
     """The batches in which bad samples are left out."""
@@ -60,6 +64,8 @@ class Start:
 
 @dataclass(frozen=True)
 class ShardRequest:
+    """Asks for one batch of one worker's shard."""
+
     shard: int
     number: int
     start: Start | None = None
@@ -78,7 +84,7 @@ class Read(NamedTuple):
 
     batch: Any
     places: list[int]
-    """Each sample's place in the lane."""
+    """Each sample's place in the shard."""
     dropped: list[Any]
     """The place and reason of each that was left out."""
     state: Any
@@ -88,9 +94,9 @@ class Read(NamedTuple):
     sample_digest: str
     differs: bool
     first: Any = None
-    """With a lane's first batch, the dataset's state before it."""
+    """With a shard's first batch, the dataset's state before it."""
     incomplete: bool = False
-    """The dataset's state did not lead to the same samples, so the lane was replayed."""
+    """The dataset's state did not lead to the same samples, so the shard was replayed."""
     left: Left | None = None
 
 
@@ -114,7 +120,7 @@ class _Shard:
 
 
 def _sample_digest(sample: Any) -> str:
-    """A few values, cheap enough to take from each batch."""
+    """Digests a few values, cheaply enough for each batch."""
     for _, leaf in itertools.islice(pytree.leaves(sample), 8):
         if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
             return xxhash.xxh3_64_hexdigest(leaf.flat[:16].tobytes())
@@ -135,7 +141,7 @@ def is_stateful(dataset: Any) -> bool:
 
 
 def _copy_to_try(dataset: Any) -> Any:
-    """A copy that shares the dataset's large tables, or the dataset itself if it cannot be copied."""
+    """Returns a copy that shares the dataset's large tables, or the dataset itself if it cannot be copied."""
     held = AttributeScan((), _SHARED_WITH_A_COPY, any_object=True).of(dataset).values()
     large = [
         seen.value
@@ -155,6 +161,8 @@ def _is_bulky(value: Any) -> bool:
 
 @dataclass
 class StreamReader:
+    """Reads batches from a stream's shards, and finds its place in them again."""
+
     dataset: Any
     seed: int
     rank: int
@@ -235,7 +243,7 @@ class StreamReader:
         return {"dataset": pytree.clone(shard.dataset.state_dict()), "generators": generators}
 
     def _wind(self, shard: _Shard, request: ShardRequest, start: Start, note: Callable[[int], None]) -> None:
-        """Takes the lane to the batch that is asked for: by the dataset's state if that is whole, else by replay."""
+        """Takes the shard to the batch that is asked for: by the dataset's state if that is whole, else by replay."""
         used, shard.touched, shard.differs = shard.touched, True, False
         if start.in_place and start.state is None:
             self._begin(shard, request.shard, start, None, request.number, start.read)
@@ -265,7 +273,7 @@ class StreamReader:
                 return
 
     def _begin(self, shard: _Shard, number: int, start: Start, state: Any, batches: int, records: int) -> None:
-        # The same in every lane and rank, as copies of one generator are: lanes often split one shuffled list.
+        # The same in every shard and rank, as copies of one generator are: shards often split one shuffled list.
         rng.reseed(shard.generators, self.seed)
         if state is not None:
             shard.dataset.load_state_dict(pytree.clone(state["dataset"]))
@@ -276,7 +284,7 @@ class StreamReader:
         shard.samples = iter(shard.dataset)
 
     def _state_is_whole(self, shard: _Shard, request: ShardRequest, start: Start, note: Callable[[int], None]) -> bool:
-        """A state often leaves a shuffle buffer out. Then it leads elsewhere than reading on from the last does."""
+        """Tells whether a state leads where reading on from the last one does. A shuffle buffer is often left out."""
         assert start.earlier is not None
         count = (
             max(_BATCHES_COMPARED, -(-_SAMPLES_COMPARED // self.batch_size))

@@ -13,7 +13,10 @@ import torch
 
 @cache
 def _setters() -> tuple[Callable[[int], Any], Callable[[int], Any]]:
-    """`torch.set_num_threads` also empties oneDNN's kernel cache and changes how MKL splits work for good."""
+    """Returns OpenMP's and MKL's setters.
+
+    `torch.set_num_threads` changes for good how MKL splits work, and so the bits.
+    """
     try:
         library = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
         return library.omp_set_num_threads, getattr(library, "MKL_Set_Num_Threads_Local", int)
@@ -22,6 +25,8 @@ def _setters() -> tuple[Callable[[int], Any], Callable[[int], Any]]:
 
 
 class OneThread:
+    """A context in which torch computes on one thread."""
+
     def __enter__(self) -> None:
         self._threads = torch.get_num_threads()
         if self._threads > 1:

@@ -31,7 +31,7 @@ JOB, SLOT, TICKS = range(3)
 
 
 class Work(Protocol):
-    """Loads what a ticket asks for, and calls `note` with each slot that it starts on."""
+    """Loads what a request asks for, and calls `note` with each slot that it starts on."""
 
     def __call__(self, request: Any, note: Callable[[int], None]) -> Any: ...
 
@@ -76,7 +76,7 @@ def _packed(result: Any) -> bytes | memoryview:
 
 
 def _die_with_trainer() -> None:
-    """Siblings hold copies of every pipe, so no end-of-file tells of its death."""
+    """Exits once the trainer has gone. Siblings hold copies of every pipe, so no end-of-file tells of that."""
     trainer, parent = multiprocessing.parent_process(), os.getppid()
     with suppress(ProcessLookupError):
         while trainer is not None and trainer.pid and os.getppid() == parent:

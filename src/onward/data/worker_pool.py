@@ -34,6 +34,8 @@ _GONE = object()
 
 @dataclass(eq=False)
 class Job:
+    """A request that has been submitted, and in time its result."""
+
     request: Any
     shard: int = 0
     number: int = 0
@@ -152,10 +154,12 @@ class _Worker:
 
 
 class WorkerPool:
+    """Runs requests in worker processes, and replaces a worker that dies or hangs."""
+
     def __init__(
         self, work: Work, context: LoaderContext, loader: DataLoader[Any], workers: int, seed: int, *, late: bool
     ) -> None:
-        """`late` is for a pool that is started after the pass's first batch."""
+        """Starts no worker yet. `late` is for a pool that is made after the pass's first batch."""
         self._late, self._started = late, set[int]()
         self._work, self._context, self._loader, self._seed = work, context, loader, seed
         self.workers = workers
@@ -194,7 +198,7 @@ class WorkerPool:
         return float(given) if given else learnt * (3 if self._had_a_hang else 1)
 
     def result(self, job: Job) -> Any:
-        """A worker is hung when it stays on one sample for too long, however long its whole batch takes."""
+        """Waits for a job. A worker is hung when it stays on one sample for too long, however long its batch takes."""
         ticks, quiet = -1, 0.0
         while not job.done:
             serving = self._workers[job.shard]

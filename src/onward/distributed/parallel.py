@@ -55,10 +55,7 @@ class Parallel:
             self._settle_buckets(wrapper)
 
     def _settle_buckets(self, wrapper: Any) -> None:
-        """DDP regroups its gradients after a process's first step, which changes the order of their addition.
-
-        A made-up backward pass gets that done before any real step.
-        """
+        """Makes DDP regroup its gradients before the first step, since that changes the order of addition."""
         parameters, sparse = wrapper._build_params_for_reducer()
         if wrapper.static_graph or any(sparse) or wrapper._use_python_reducer:
             self._rigid = True
@@ -91,7 +88,7 @@ class Parallel:
         return self.can_probe and not self._synced_norms and not self._rigid
 
     def flags(self) -> list[bool]:
-        """Whether each wrapper's next forward pass begins by broadcasting buffers."""
+        """Returns whether each wrapper's next forward pass begins by broadcasting buffers."""
         return [wrapper.require_forward_param_sync for wrapper in self._replicated]
 
     def set_flags(self, flags: list[bool]) -> None:
@@ -119,7 +116,7 @@ class Parallel:
                 module.require_forward_param_sync = module.require_backward_grad_sync
 
     def abandon_step(self) -> None:
-        """On all ranks together. Where the forward pass went through, DDP would reduce in the next backward pass."""
+        """Drops a forward pass on all ranks together. DDP would otherwise reduce for it in the next backward pass."""
         self._abandon_forward()
         for wrapper, parameters in self._reduced:
             if all(parameter.requires_grad for parameter in parameters):
@@ -132,7 +129,7 @@ class Parallel:
 
     @contextmanager
     def probing(self) -> Iterator[None]:
-        """Each rank examines its own batch. Sharded weights still need everyone, so those probes go in rounds."""
+        """Lets each rank examine its own batch. Sharded weights still need everyone, so those probes go in rounds."""
         groups = [norm.process_group for norm in self._synced_norms]
         for wrapper in self._replicated:
             vars(wrapper)["forward"] = wrapper.module

@@ -28,7 +28,7 @@ _LIBRARIES = (
 
 
 def script_line(frame: FrameType | None) -> str:
-    """The innermost line of the script's own that is running."""
+    """Returns the innermost line of the script's own that is running."""
     for one, line in traceback.walk_stack(frame) if frame else ():
         if not one.f_code.co_filename.startswith(_LIBRARIES):
             return f"{os.path.basename(one.f_code.co_filename)}, line {line}"
@@ -47,7 +47,7 @@ class Stragglers:
     def __init__(
         self, name: str, progress: Callable[[], tuple[int, str]], patience: float, report: Callable[[str, str], None]
     ) -> None:
-        """`progress` gives the number of all-reduces that this rank has begun, and its place in the loop."""
+        """Starts the thread. `progress` gives this rank's count of all-reduces, and its place in the loop."""
         self._store = dist.distributed_c10d.PrefixStore(f"onward/{name}", dist.distributed_c10d._get_default_store())
         self._rank, self._world, self._progress = dist.get_rank(), dist.get_world_size(), progress
         self._patience, self._report = patience, report

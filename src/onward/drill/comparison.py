@@ -31,6 +31,8 @@ _UNDISTURBED = {
 
 @dataclass(frozen=True)
 class Difference:
+    """Where two runs first part, and in what."""
+
     step: int
     rank: int
     kind: str

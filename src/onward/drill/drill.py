@@ -15,6 +15,8 @@ from onward.rundir.drill_plan import NEVER, DrillPlan
 
 @dataclass(frozen=True)
 class Row:
+    """The result of one fault in a drill."""
+
     fault: str
     step: int | None = None
     survived: bool | None = None
@@ -66,7 +68,7 @@ def rows(runner: DrillRunner, steps: int, seed: int, chosen: Sequence[str]) -> I
             continue
         patience = faults.hang_timeout(calm.traces[0]) if fault == "hang" else None
         outcome = runner.run(fault, replace(plan, faults=[injected]), start=start, hang_timeout=patience)
-        if outcome.finished and not all(outcome.struck):
+        if outcome.finished and not all(outcome.injected):
             yield Row(fault, remark=f"step {injected.step:,} updates nothing; try another --seed")
         else:
             yield _judged(Row(fault, injected.step), calm, outcome, again.seconds)

@@ -24,7 +24,7 @@ NO_PLACE = {"kill-at-edge": "no epoch ends within these steps", "dead-worker": "
 
 
 def place(fault: str, trace: list[Record], seed: int, ranks: int) -> InjectedFault | None:
-    """Late in the run where it can be, since by then more state has had time to change."""
+    """Chooses a fault's step, late in the run where it can be, since by then more state has had time to change."""
     draws, steps = random.Random(f"{seed} {fault}"), [record for record in trace if not record.get("end")]
     pairs = list(itertools.pairwise(steps))
     if fault == "kill-at-edge":

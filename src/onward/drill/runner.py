@@ -25,10 +25,12 @@ Trace = list[Record]
 
 @dataclass(frozen=True)
 class DrillResult:
+    """What one run of the command has left."""
+
     folder: Folder
     traces: list[Trace]
     """For each rank: the last record of each step, and then the ending."""
-    struck: list[bool]
+    injected: list[bool]
     output: str
 
     @property
@@ -69,6 +71,8 @@ def _trace(path: Path) -> Trace:
 
 @dataclass
 class DrillRunner:
+    """Runs a command under the supervisor, each time in a new scratch folder."""
+
     command: list[str]
     options: Options
     scratch: Path
@@ -77,7 +81,7 @@ class DrillRunner:
     def run(
         self, name: str, plan: DrillPlan, *, start: Path | None = None, hang_timeout: float | None = None
     ) -> DrillResult:
-        """`start` is a checkpoint to begin from."""
+        """Runs the command to its end under a plan, from the checkpoint `start` if one is given."""
         folder, log, file = Folder(self.scratch / name), self.scratch / f"{name}.log", self.scratch / f"{name}.json"
         if start is not None:
             shutil.copytree(start, folder.checkpoints / start.name)
@@ -87,15 +91,15 @@ class DrillRunner:
         while True:
             with _aside(log, file):
                 code = supervise(self.command, options, self.fork_server)
-            struck = [marker_of(folder.path, number).exists() for number in range(len(plan.faults))]
-            asked = sum(hit and injected.fault == "sigterm" for hit, injected in zip(struck, plan.faults, strict=True))
+            injected = [marker_of(folder.path, number).exists() for number in range(len(plan.faults))]
+            asked = sum(hit and one.fault == "sigterm" for hit, one in zip(injected, plan.faults, strict=True))
             if asked == handled:
                 break
             handled = asked  # it stopped as it should, and is run again as a user would
         if code in (128 + signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGHUP):
             raise SystemExit(code)
         traces = [_trace(trace_of(folder.path, rank)) for rank in range(options.nproc)]
-        return DrillResult(folder, traces, struck, log.read_text(errors="replace"))
+        return DrillResult(folder, traces, injected, log.read_text(errors="replace"))
 
     def first_checkpoint(self, outcome: DrillResult) -> Path:
         return checkpoint_index.find(outcome.folder)[0].path

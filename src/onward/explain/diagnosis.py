@@ -43,6 +43,8 @@ _LINES_OTHER_RANKS_MAY_PRINT = 200
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The cause of a failure, with its evidence and advice."""
+
     cause: str
     confidence: str
     evidence: list[tuple[int, str]]
@@ -69,7 +71,7 @@ def _exceptions(scan: Scan) -> Iterator[Hit]:
 
 
 def _weighed(hit: Hit) -> Hit | None:
-    """What a warning mentions has been survived, and quoted source code has not happened."""
+    """Weighs a clue. What a warning mentions has been survived, and quoted source code has not happened."""
     if hit.clue is not _BUG and _SOURCE.search(hit.lead) and not re.search(r"(Error|Exception)\b:|Traceback", hit.lead):
         return None
     after_warning = _WARNING.split(hit.lead)[-1] if _WARNING.search(hit.lead) else None
@@ -112,7 +114,7 @@ class _Timeline:
 
 
 def _root(failures: list[Hit], hints: list[Hit], timeline: _Timeline) -> tuple[Hit, Hit]:
-    """The root, and the failure that it explains. Among equals the earliest wins, since the rest follow from it."""
+    """Returns the root cause and the failure that it explains. Among equals the earliest wins."""
     stop = next(
         (hit for hit in failures if causes()[hit.clue.cause].from_outside and hit.clue.weight > Weight.ECHO), None
     )

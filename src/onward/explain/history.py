@@ -34,6 +34,8 @@ _BY_WORDING = (
 
 @dataclass(frozen=True)
 class Incident:
+    """One entry in the story of a run."""
+
     time: float
     step: int | None
     kind: str
@@ -123,7 +125,7 @@ class Spent:
 
 
 def time_spent(events: Sequence[Record], last_seen: float = 0.0) -> Spent:
-    """Each save carries its attempt's running totals, so what lies between two events can be shared out."""
+    """Shares a run's time out by what it went on, from the running totals that each save carries."""
     spent = Spent()
     kept: list[tuple[int, float, float, float]] = []
     """For each stretch of work: the step at its end, and its seconds in all, loading and saving."""

@@ -17,6 +17,8 @@ else:
 
 
 class Weight(enum.IntEnum):
+    """How much a clue says."""
+
     HINT = 0
     """No failure by itself, but it explains one that follows."""
     ECHO = 1
@@ -29,6 +31,8 @@ class Weight(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Clue:
+    """A text in a log that points at a cause."""
+
     cause: str
     weight: Weight
     text: str
@@ -50,6 +54,8 @@ class Clue:
 
 @dataclass(frozen=True)
 class Cause:
+    """A known reason for which runs die."""
+
     id: str
     title: str
     advice: list[str]
@@ -58,7 +64,7 @@ class Cause:
     from_outside: bool
 
     def advise(self, *texts: str) -> list[str]:
-        """Each figure comes from the first text that has it. Advice whose figures are missing is left out."""
+        """Fills the advice in with figures from the texts, and leaves out any whose figures are missing."""
         found: dict[str, str] = {}
         for text in reversed(texts):
             for pattern in self.figures:

@@ -15,6 +15,7 @@ from typing import IO
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
 from onward.explain.known_causes import Clue, causes
+from onward.utils import encoding
 
 _BLOCK = 1 << 18
 _BEFORE, _AFTER, _CONTEXT = 240, 500, 1500
@@ -34,6 +35,8 @@ def cleaned(data: bytes) -> str:
 
 @dataclass(frozen=True)
 class Hit:
+    """A clue that was found in a line."""
+
     clue: Clue
     line_number: int
     column: int
@@ -49,6 +52,8 @@ class Hit:
 
 @dataclass
 class Scan:
+    """What one pass over a log has found."""
+
     hits: list[Hit] = field(default_factory=list)
     head: str = ""
     tail: list[tuple[int, str]] = field(default_factory=list)
@@ -74,31 +79,13 @@ def _raw_blocks(file: IO[bytes]) -> Iterator[bytes]:
     yield unzip.flush()
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in (
-        (codecs.BOM_UTF32_LE, "utf-32"),
-        (codecs.BOM_UTF32_BE, "utf-32"),
-        (b"\xff\xfe", "utf-16"),
-        (b"\xfe\xff", "utf-16"),
-    ):
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0:2000:2], head[1:2000:2]
-    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) > len(zeros) / 2 and letters.count(0) < len(letters) / 10:
-            return encoding
-    return None
-
-
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:
-    """As UTF-8, each ending at the end of a line, or failing that of a word."""
+    """Yields the log as UTF-8, in blocks that end at the end of a line, or failing that of a word."""
     decoder, rest, first, only_returns = None, b"", True, True
     for block in filter(None, _raw_blocks(file)):
-        if first and (encoding := _wide_encoding(block)):
-            decoder = codecs.getincrementaldecoder(encoding)("replace")
-        block = rest + (
-            decoder.decode(block).encode() if decoder else block.removeprefix(codecs.BOM_UTF8) if first else block
-        )
+        if first and (found := encoding.detect(block[:4096])) != "utf-8":
+            decoder = codecs.getincrementaldecoder(found)("replace")
+        block = rest + (decoder.decode(block).encode() if decoder else block)
         only_returns = only_returns and b"\n" not in block
         block = block.replace(b"\r", b"\n") if only_returns else block
         first, cut = False, max(block.rfind(b"\n"), block.rfind(b"\r")) + 1
@@ -194,7 +181,7 @@ class _Novelty:
 
 
 def _searched(blocks: Iterator[bytes]) -> Iterator[tuple[bytes, list[Sighting]]]:
-    """The search lets go of the GIL, so a few blocks are searched at once."""
+    """Searches a few blocks at once, since the search lets go of the GIL."""
     if (block := next(blocks, None)) is None:
         return
     from concurrent.futures import Future, ThreadPoolExecutor  # a short log should not pay for the import

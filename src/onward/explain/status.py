@@ -17,7 +17,7 @@ _ENDINGS = ("finished", "stopped", "halted", "crashed")
 
 
 def status(folder: Folder) -> dict[str, Any]:
-    """The keys are a public contract: `onward status --json` prints them."""
+    """Returns a run's status. The keys are a public contract, since `onward status --json` prints them."""
     running = folder.in_use()
     ending: dict[str, Any] = {}
     place: dict[str, Any] = {"step": 0, "epoch": 0}

@@ -13,13 +13,13 @@ _OWN_COLUMNS = ("step", "epoch", "time")
 
 
 def _heading(name: str) -> str:
-    """A spreadsheet would run a name that starts like a formula."""
+    """Quotes a name that starts like a formula, which a spreadsheet would run."""
     name = f"metrics.{name}" if name in _OWN_COLUMNS else name
     return "'" + name if name.lstrip()[:1] in ("=", "+", "-", "@") or name[:1] in ("\t", "\r") else name
 
 
 def write_csv(path: Path, out: IO[str]) -> None:
-    """One row for each step and epoch, with an empty cell for what was not logged there."""
+    """Writes one row for each step and epoch, with an empty cell for what was not logged there."""
     names = list(dict.fromkeys(name for record in metrics.read(path) for name in record["metrics"]))
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow([*_OWN_COLUMNS, *map(_heading, names)])

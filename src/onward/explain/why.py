@@ -27,7 +27,7 @@ _OF_EACH_KIND = 5
 
 
 def why(path: Path) -> dict[str, Any]:
-    """`cause`, `evidence` and `advice` are a public contract."""
+    """Returns why a run died. The keys `cause`, `evidence` and `advice` are a public contract."""
     if str(path) == "-":
         return _of_log(sys.stdin.buffer, "The input")
     if path.is_dir():

@@ -14,7 +14,7 @@ def _halves(items: Sequence[T]) -> list[Sequence[T]]:
 
 
 def culprits(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> list[T]:
-    """Each one returned has failed by itself. Both halves are always tried, so two culprits cannot hide one."""
+    """Returns the items that fail by themselves. Both halves are always tried, so that no culprit hides another."""
     if len(items) == 1:
         return list(items) if fails(items) else []
     found: list[T] = []
@@ -25,7 +25,7 @@ def culprits(items: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> list[T
 
 
 def passing_part(items: Sequence[T], fails: Callable[[Sequence[T]], bool], tries: int) -> Sequence[T] | None:
-    """The largest run of items that passes, if one turns up within `tries`; then a few single ones are tried."""
+    """Returns the largest run of items that passes within `tries`, or else one of a few single ones."""
     queue = deque(_halves(items) if len(items) > 1 else ())
     for _ in range(tries):
         if not queue:

@@ -35,6 +35,8 @@ class Verdict(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Culprit:
+    """A sample or a piece of a batch that fails by itself."""
+
     micro_batch: MicroBatch
     label: SampleId
     slot: str
@@ -45,6 +47,8 @@ class Culprit:
 
 @dataclass
 class Finding:
+    """A verdict, with the fault and the culprits behind it."""
+
     verdict: Verdict
     fault: Fault | None = None
     culprits: list[Culprit] = field(default_factory=list)
@@ -55,6 +59,8 @@ class Finding:
 
 @dataclass
 class Diagnoser:
+    """Probes the pieces of a failed step on this rank, to find whose fault it is."""
+
     passes: ForwardBackward
     tracked: Tracked
     step: int
@@ -115,13 +121,13 @@ class Diagnoser:
     def _blame(
         self, micro_batch: MicroBatch, fault: Fault, culprits: list[Culprit], good: PassResult | None, most: bool
     ) -> Finding:
-        """A model on the edge of overflow fails on some samples only, and they are innocent."""
+        """Blames the culprits, unless the model is so near overflow that it fails on innocent samples."""
         if all(culprit.blames_model for culprit in culprits) and (most or (good and good.norm > self.sick_norm)):
             return self._everything_fails(micro_batch, fault)
         return Finding(Verdict.BAD_SAMPLES, fault, culprits, unchecked=good is None)
 
     def _by_samples(self, micro_batch: MicroBatch, samples: list[Any], fault: Fault) -> Finding:
-        """Each probe is filled up to the batch's size with good samples, so that its size is never why it fails."""
+        """Bisects the samples. Each probe is filled up with good ones, so that its size is never why it fails."""
         loaded, slots = micro_batch.loaded, micro_batch.kept_slots()
         assert loaded is not None
         full = loaded.full_count or len(slots)
@@ -205,7 +211,7 @@ class Diagnoser:
     def _bad_pieces(
         self, micro_batch: MicroBatch, batch: Any, route: str, fault: Fault, passed: list[PassResult]
     ) -> list[tuple[str, Any, Fault]]:
-        """A piece that fails in another way is too small to judge, as one sample is for BatchNorm."""
+        """Returns the smallest pieces that fail alike. One that fails otherwise is too small, as for BatchNorm."""
         whole = [(route, batch, fault)]
         failing, passing = [], []
         for number, (piece, _) in enumerate(micro_batch.halves(batch, route)):

@@ -27,6 +27,8 @@ _RUINED_DEVICE = (
 
 
 class FaultKind(enum.Enum):
+    """How a pass can fail."""
+
     NON_FINITE = enum.auto()
     ERROR = enum.auto()
     MEMORY = enum.auto()
@@ -36,6 +38,8 @@ class FaultKind(enum.Enum):
 
 @dataclass(frozen=True)
 class Fault:
+    """Why a pass failed."""
+
     kind: FaultKind
     text: str
     """Completes "sample 12 ..."."""
@@ -78,7 +82,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def ruins_device(error: BaseException) -> bool:
-    """After such an error the device can be neither examined nor saved from, until the process ends."""
+    """Tells whether the device can be neither examined nor saved from after this error."""
     if not isinstance(error, RuntimeError) or is_out_of_memory(error):
         return False
     return isinstance(error, torch.AcceleratorError) or any(mark in str(error) for mark in _RUINED_DEVICE)

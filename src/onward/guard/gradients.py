@@ -32,7 +32,7 @@ def norm_of(parameters: list[torch.Tensor]) -> torch.Tensor:
 
 
 def clip(parameters: list[torch.Tensor], most: float, norm: torch.Tensor, value: float) -> None:
-    """`value` is the norm, on the host."""
+    """Scales the gradients down to the norm `most`. `value` is their `norm`, on the host."""
     if value + 1e-6 < _CLEARLY_BELOW * most:
         return
     sparse = [p.grad for p in parameters if p.grad is not None and p.grad.is_sparse]

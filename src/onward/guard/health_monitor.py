@@ -1,4 +1,4 @@
-"""Watching the model's health from step to step: spikes, skipped steps, spoilt weights."""
+"""Watching the model's health from step to step: spikes, skipped steps, weights that are not finite."""
 
 from __future__ import annotations
 

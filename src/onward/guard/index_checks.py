@@ -17,13 +17,15 @@ FIRST_STEPS = 3
 
 
 class OutOfRange(IndexError):
+    """An id or a target lies outside its table."""
+
     def __init__(self, predicate: str, value: int) -> None:
         super().__init__(f"The batch {predicate}. Take the model's size from the data, or mend the data.")
         self.predicate, self.value = predicate, value
 
 
 def place_of(value: int, batch: Any) -> str:
-    """Where the batch holds that id, as in "batch[0][3, 5]". Nothing if it was computed from the batch."""
+    """Returns where the batch holds that id, as in "batch[0][3, 5]". Nothing if it was computed from the batch."""
     for path, array in pytree.arrays(batch):
         ids = torch.as_tensor(array) if isinstance(array, torch.Tensor) or array.dtype.kind in "iu" else None
         if ids is not None and not ids.is_floating_point() and ids.ndim and len(places := (ids == value).nonzero()):

@@ -1,4 +1,4 @@
-"""The recent course of the loss and the gradient norm. Pure, and stored in checkpoints, so a replay judges alike."""
+"""Recent losses and gradient norms. They are stored in checkpoints, so a replay judges alike."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class LossStats(Schema):
             self.first_level = abs(statistics.median(entry[1] for entry in self.recent))
 
     def flat_start(self) -> float | None:
-        """The loss, at the one moment when it becomes clear that it has been the same from the start."""
+        """Returns the loss, at the one moment when it becomes clear that it has been the same from the start."""
         if self.seen > _FLAT_STEPS:
             return None
         losses = {entry[1] for entry in self.recent}
@@ -66,7 +66,7 @@ class LossStats(Schema):
         return min(1e10, 1e4 * usual) if usual else 1e10
 
     def onset(self, step: int) -> int:
-        """The update that began the trouble which came to a head at `step`."""
+        """Returns the update that began the trouble which came to a head at `step`."""
         usual = self.usual_norm() or math.inf
         first = step
         for at, _, norm, spike in reversed(self.recent):

@@ -76,7 +76,7 @@ def _shapes(batch: Any) -> list[tuple[int, ...]]:
 
 
 def split_once(batch: Any, split: Split) -> list[tuple[Any, float]]:
-    """The pieces with their shares, or nothing if the batch is as small as it gets."""
+    """Returns the pieces with their shares, or nothing if the batch is as small as it gets."""
     whole = _shapes(batch)
     pieces = [piece for piece in split(batch) or () if not whole or any(0 not in shape for shape in _shapes(piece))]
     if len(pieces) < 2:
@@ -163,7 +163,7 @@ class MicroBatch:
 
 
 def joined_aux(values: list[Any], chunks: list[Chunk], weights: list[float]) -> Any:
-    """The `aux` of a batch from those of its parts: integers are summed, scalars weighed, rows concatenated."""
+    """Joins the chunks' `aux`: integers are summed, scalars are weighed, and rows are concatenated."""
     first = values[0]
     if len(values) == 1 or first is None:
         return first

@@ -91,7 +91,7 @@ class _Watcher:
 
 
 def locate(tracked: Tracked, batch: Any, run: Callable[[], Any], *, in_gradient: bool) -> str:
-    """`run` makes the failing pass again."""
+    """Returns where the first NaN appears while `run` makes the failing pass again."""
     if where := in_input(batch):
         return where
     watcher = _Watcher(tracked)

@@ -31,7 +31,7 @@ _LARGEST_BATCH = 1 << 28
 
 
 def leave(folder: Folder, batch: Any, random: Any, position: dict[str, int], decisions: int) -> Path | None:
-    """Best effort: a batch that is too large or holds objects is left out, since a replay loads it again."""
+    """Writes a reproduction if it can. A batch that is too large or holds objects is left out, as a replay loads it."""
     name = checkpoint_index.name_for(position["step"], 0) + (f"-rank-{position['rank']}" if position["rank"] else "")
     if (folder.reproductions / name).exists():
         return folder.reproductions / name

@@ -156,7 +156,7 @@ class Undo:
         self._audit = parameters, attributes
 
     def end_audit(self) -> None:
-        """Called after every pass. What it has changed unforeseen is put back by `restore`, now and in later steps."""
+        """Notes what a pass has changed unforeseen, so that `restore` puts it back, now and in later steps."""
         if self._audit is None:
             return
         (parameters, attributes), self._audit = self._audit, None
@@ -190,7 +190,7 @@ class Undo:
         return {name: part for name, tensor in live for part in _parts(tensor) if _can_overflow(part)}
 
     def magnitude(self, device: torch.device) -> torch.Tensor | None:
-        """One number that is finite if all the buffers are. It stays on the device."""
+        """Returns one number that is finite if all the buffers are. It stays on the device."""
         if not (buffers := list(self._checked().values())):
             return None
         return torch.stack([norm.to(device) for norm in torch._foreach_norm(buffers, 1)]).sum()
@@ -219,7 +219,7 @@ def _parts(tensor: Any) -> list[torch.Tensor]:
 
 
 def _can_take(copy: _Copy, tensor: Any) -> bool:
-    """Whether the memory of the last step's copy can be used again."""
+    """Tells whether the memory of the last step's copy can be used again."""
     if copy.tensor is not tensor or len(copy.parts) != 1 or copy.parts[0] is not tensor or tensor.is_sparse:
         return False
     value = copy.values[0]

@@ -21,6 +21,8 @@ _FIRST_LINE, _LONGEST_SILENCE = 10.0, 600.0
 
 @dataclass(frozen=True)
 class ProgressInfo:
+    """What the progress display shows."""
+
     place: str
     step: int
     done: float | None

@@ -57,6 +57,8 @@ def reading(path: Path, read: Callable[[], T]) -> T:
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:
+    """A published checkpoint's folder."""
+
     step: int
     serial: int
     """Orders those of one step, such as before and after an epoch's tail."""
@@ -67,11 +69,15 @@ class Checkpoint:
 
 
 class FileEntry(TypedDict):
+    """A file's size and checksum."""
+
     bytes: int
     xxh3_128: str
 
 
 class BestEntry(TypedDict):
+    """The metric by which a checkpoint was the best, and its value."""
+
     of: str
     value: float
 
@@ -103,7 +109,7 @@ def name_for(step: int, serial: int) -> str:
 
 
 def find(folder: Folder) -> list[Checkpoint]:
-    """Published checkpoints, whole or not, oldest first."""
+    """Returns the published checkpoints, whole or not, oldest first."""
     found = []
     for checkpoint_dir in folder.checkpoint_dirs():
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -145,7 +151,7 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def readable(folder: Folder) -> list[tuple[Checkpoint, Manifest]]:
-    """The checkpoints whose manifest is whole, with it, oldest first."""
+    """Returns the checkpoints whose manifest is whole, with it, oldest first."""
     found = []
     for checkpoint in find(folder):
         with suppress(Damaged):

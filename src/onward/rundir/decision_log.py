@@ -1,4 +1,4 @@
-"""Decisions that outlive the checkpoint that a run resumes from: the quarantine, and changes of course."""
+"""Decisions that outlive the checkpoint that a run resumes from: the quarantine, rollbacks and splits."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ class QuarantineEntry(Schema):
 
 
 def entries_in(records: Iterable[Record]) -> list[tuple[QuarantineEntry, int | None]]:
-    """Each entry that ever held, with the step from which its sample trains again, if it does."""
+    """Returns each entry that ever held, with the step from which its sample trains again, if it does."""
     entries: dict[tuple[str, ...], tuple[QuarantineEntry, int | None]] = {}
     for record in records:
         facts = record.get("released", record)
@@ -93,10 +93,10 @@ def entries_in(records: Iterable[Record]) -> list[tuple[QuarantineEntry, int | N
 
 
 def standing_entries(records: Iterable[Record]) -> list[QuarantineEntry]:
-    """The entries that no later line has released."""
+    """Returns the entries that no later line has released."""
     return [entry for entry, until in entries_in(records) if until is None]
 
 
 def release(entry: QuarantineEntry, until: int | None = None) -> Record:
-    """With `until`, the entry still holds before that step. Without, it never held."""
+    """Returns the line that lifts an entry from the step `until`, or with none as if it had never held."""
     return {"released": entry.to_dict()} | ({} if until is None else {"until": until})

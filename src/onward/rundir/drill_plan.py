@@ -48,5 +48,5 @@ def trace_of(folder: Path, rank: int) -> Path:
 
 
 def marker_of(folder: Path, number: int) -> Path:
-    """It exists once that blow has been struck, so that a replay is left in peace."""
-    return folder / f"struck-{number}"
+    """Returns the file that exists once that fault has been injected, so that a replay is left in peace."""
+    return folder / f"injected-{number}"

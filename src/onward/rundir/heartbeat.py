@@ -35,7 +35,7 @@ _READ_AT_IMPORT = re.compile(
 
 
 def import_facts(torch_file: str) -> int:
-    """Equal in two processes if importing torch did the same in both."""
+    """Returns a number that is equal in two processes if importing torch did the same in both."""
     settings = sorted(item for item in os.environ.items() if _READ_AT_IMPORT.match(item[0]))
     return zlib.crc32(ascii([torch_file, settings]).encode())
 
@@ -80,7 +80,7 @@ class RestartHints(Schema):
         """Returns the hints that this process was started with, which are empty without a supervisor."""
         if channel := os.environ.get(CHANNEL):
             with suppress(OSError, ValueError):
-                return cls.from_dict(json.loads(Path(channel, "orders.json").read_bytes()))
+                return cls.from_dict(json.loads(Path(channel, "hints.json").read_bytes()))
         return cls()
 
     @classmethod
@@ -121,6 +121,8 @@ class TrainerInfo(Schema):
 
 
 class Activity(enum.IntEnum):
+    """What a trainer is doing."""
+
     OUTSIDE = 0
     """The user's code before, between or after the loops, or at an epoch's head or tail."""
     LOADING = 1
@@ -139,6 +141,8 @@ class Activity(enum.IntEnum):
 
 @dataclass(frozen=True)
 class HeartbeatReading:
+    """What the supervisor reads in one trainer's heartbeat."""
+
     pid: int
     beats: int
     phase: Activity
@@ -162,7 +166,7 @@ class Heartbeat:
         multiprocessing.current_process()._config["tempdir"] = channel  # type: ignore[attr-defined]
         self._events = AppendLog(Path(channel, "events.jsonl"))
         with suppress(OSError):
-            with open(Path(channel, f"pulse-{info.rank}"), "w+b") as file:
+            with open(Path(channel, f"heartbeat-{info.rank}"), "w+b") as file:
                 file.write(bytes(_SIZE))  # real blocks: writing to a mapped hole on a full disk is a SIGBUS
                 file.flush()
                 self._memory = mmap.mmap(file.fileno(), _SIZE)
@@ -210,7 +214,7 @@ class Heartbeat:
 
 def read_heartbeats(channel: Path) -> list[HeartbeatReading]:
     readings = []
-    for path in sorted(channel.glob("pulse-*")):
+    for path in sorted(channel.glob("heartbeat-*")):
         with suppress(OSError, ValueError, struct.error):
             data = path.read_bytes()
             pid, beats, phase, step, epoch, batch = _BEAT.unpack_from(data)

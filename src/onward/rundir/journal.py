@@ -49,7 +49,7 @@ class Journal:
             listener(record)
 
     def once(self, topic: str, event: str, message: str, **facts: Any) -> None:
-        """For a condition that would otherwise be reported at each epoch or step."""
+        """Records an event only the first time that its `topic` comes up in this attempt."""
         if topic not in self._said:
             self._said.add(topic)
             self.record(event, message, **facts)
@@ -66,7 +66,7 @@ class Journal:
         self._log.close()
 
     def mute(self) -> None:
-        """For a folder that another run has taken."""
+        """Stops writing, for a folder that another run has taken."""
         self._log.close()
         self._log = AppendLog(Path(os.devnull))
 

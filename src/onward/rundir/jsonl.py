@@ -23,7 +23,7 @@ LONGEST_LINE = 1 << 24
 
 
 def number(value: float) -> float | str:
-    """JSON has no NaN or infinity, so they are written as "nan", "inf" and "-inf"."""
+    """Spells NaN and the infinities, which JSON lacks, as "nan", "inf" and "-inf"."""
     return value if math.isfinite(value) else str(value)
 
 

@@ -14,6 +14,8 @@ from onward.errors import UsageError
 
 @dataclass(frozen=True)
 class Folder:
+    """The paths in a run's folder."""
+
     path: Path
 
     @classmethod
@@ -27,7 +29,7 @@ class Folder:
 
     @classmethod
     def all_under(cls, path: Path, depth: int = 3) -> list[Folder]:
-        """The run at `path`, or the runs up to `depth` levels below it."""
+        """Returns the run at `path`, or the runs up to `depth` levels below it."""
 
         def search(place: Path, levels: int) -> list[Folder]:
             if cls(place).is_a_run():
@@ -78,7 +80,7 @@ class Folder:
         return self.path / "supervisor.lock"
 
     def checkpoint_dirs(self) -> list[Path]:
-        """Every folder that holds checkpoints: the run's own, and the spares that it links to."""
+        """Returns every folder that holds checkpoints: the run's own, and the spares that it links to."""
         return [self.checkpoints, *map(linked_folder, sorted(self.path.glob("spare-*")))]
 
     @property
@@ -87,7 +89,7 @@ class Folder:
         return hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:8]
 
     def own_checkpoint_dirs(self) -> list[Path]:
-        """Those in which this run may delete."""
+        """Returns the folders of checkpoints in which this run may delete."""
         return [self.checkpoints, *map(linked_folder, sorted(self.path.glob(f"spare-{self.mark}*")))]
 
     def in_use(self) -> bool:
@@ -95,7 +97,7 @@ class Folder:
 
 
 def linked_folder(link: Path) -> Path:
-    """Where a filesystem has no symbolic links, a link is a file that holds the folder's path."""
+    """Follows a link, which is a file that holds the path where a filesystem has no symbolic links."""
     return Path(os.fsdecode(link.read_bytes()) or link) if os.path.isfile(link) else link
 
 
@@ -113,7 +115,7 @@ def make_link(link: Path, folder: Path) -> None:
 
 
 def is_replaced(path: Path, descriptor: int) -> bool:
-    """Whether `path` no longer names the file that is open. An error of the storage is no evidence of that."""
+    """Tells whether `path` no longer names the file that is open. An error of the storage is no evidence of that."""
     try:
         return not os.path.samestat(os.stat(path), os.fstat(descriptor))
     except OSError as error:
@@ -184,7 +186,7 @@ def sync_file(descriptor: int) -> None:
 
 
 def make_folder(path: Path) -> None:
-    """`mkdir -p`, durably."""
+    """Makes a folder and its parents durably."""
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(exist_ok=True)

@@ -41,7 +41,7 @@ class Metrics:
                 self._listener({"event": "metrics", **record, "metrics": dict(values)})
 
     def mark(self, step: int) -> dict[str, Any]:
-        """What a checkpoint must hold for `rewind`. An epoch's tail and the next batch log at the same step."""
+        """Returns what a checkpoint must hold for `rewind`. An epoch's tail and the next batch log at the same step."""
         return {"latest": dict(self.latest), "at_step": self._at_last_step if step == self._last_step else 0}
 
     def rewind(self, step: int, mark: Mapping[str, Any]) -> None:
@@ -72,7 +72,7 @@ class Metrics:
             self._listener({"event": "rewound", "step": step, "kept": kept_here})
 
     def last_seen(self) -> dict[str, Any]:
-        """How far the attempt before this one got, which only its metrics tell."""
+        """Returns how far the attempt before this one got, which only its metrics tell."""
         with suppress(OSError):
             for record in back_to(self._path, 0):
                 return {"reached": record["step"], "last_seen": record.get("time")}
@@ -90,6 +90,6 @@ def read(path: Path) -> Iterator[Record]:
 
 
 def back_to(path: Path, step: int) -> Iterator[Record]:
-    """The records from `step` on, newest first, without reading the rest of the file."""
+    """Yields the records from `step` on, newest first, without reading the rest of the file."""
     records = filter(_is_metrics, (record for _, record in jsonl.read_backward(path)))
     return itertools.takewhile(lambda record: record["step"] >= step, records)

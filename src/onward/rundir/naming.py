@@ -31,7 +31,7 @@ def claimed_folders() -> list[str]:
 
 
 def stand_in_for(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
-    """The folder that a `Run` of this process got when it asked for `path`, else `path`."""
+    """Returns the folder that a `Run` of this process got when it asked for `path`, else `path`."""
     return path if (got := _claims().get(absolute(path))) in (None, absolute(path)) else got or path
 
 
@@ -50,7 +50,7 @@ def _first_event(folder: Path) -> dict[str, Any]:
 
 
 def _under(root: Path, asked: Path, claims: dict[Path, Path]) -> Path:
-    """A script's first run gets `root`. Each other folder that it names gets `run-2`, `run-3` and so on inside."""
+    """Gives a script's first run `root`, and each other folder that it names `run-2`, `run-3` and so on inside."""
     numbered = (root / f"run-{number}" for number in itertools.count(2))
     existing = list(itertools.takewhile(os.path.isdir, numbered))
     for folder in existing:  # the script may pass over runs that have finished
@@ -62,7 +62,7 @@ def _under(root: Path, asked: Path, claims: dict[Path, Path]) -> Path:
 
 
 def _after_restart(asked: Path, config: Any, claims: dict[Path, Path]) -> Path:
-    """A script that names its folder by the time, as Hydra does, must still go on with the run that crashed."""
+    """Returns the crashed run's folder for a script that names its folder by the time, as Hydra does."""
     earlier = [Path(one) for one in RestartHints.read().folders]
     named_alike = asked in earlier or any(one == got for one, got in claims.items())
     if named_alike or len(claims) >= len(earlier) or any(Folder(asked).checkpoints.glob("step-*")):

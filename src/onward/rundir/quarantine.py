@@ -77,7 +77,7 @@ class Quarantine:
         return source in self._excluded_from
 
     def excludes(self, source: str, key: str | None, step: int) -> bool:
-        """Whether the sample is left out of what is loaded for that step."""
+        """Tells whether the sample is left out of what is loaded for that step."""
         return any(first <= step < until for first, until in self._excluded_from[source].get(key or "", ()))
 
     def found_in_step(self, step: int, call: int, rank: int) -> list[QuarantineEntry]:
@@ -154,7 +154,7 @@ class Quarantine:
 
 
 def summarise(entries: Iterable[QuarantineEntry]) -> str:
-    """The commonest reasons. Those that differ only in numbers and paths count as one."""
+    """Lists the commonest reasons. Those that differ only in numbers and paths count as one."""
     examples: dict[str, QuarantineEntry] = {}
     counts: Counter[str] = Counter()
     for entry in entries:

@@ -1,4 +1,4 @@
-"""Changes of course, recorded by step so that a replay repeats them: rollbacks and out-of-memory splits."""
+"""Rollbacks and out-of-memory splits, recorded by step so that a replay repeats them."""
 
 from __future__ import annotations
 
@@ -35,13 +35,15 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Rollback:
+    """A decision to go back, and which steps to leave out on the way forward."""
+
     step: int
     first_skipped: int | None
     """The steps from here through `step` are stepped over. None for a replay that only looks for the bad step."""
 
 
 def streak(history: Sequence[Rollback], step: int, policy: Policy) -> list[Rollback]:
-    """The rollbacks that lead up to `step` with no calm spell between them."""
+    """Returns the rollbacks that lead up to `step` with no calm spell between them."""
     found: list[Rollback] = []
     for rollback in reversed(history):
         if step - rollback.step >= policy.calm_steps:
@@ -52,7 +54,7 @@ def streak(history: Sequence[Rollback], step: int, policy: Policy) -> list[Rollb
 
 
 def plan(history: Sequence[Rollback], divergence: Divergence, policy: Policy) -> Rollback | None:
-    """None if the budget is spent. It does not depend on which checkpoints exist, so neither does the result."""
+    """Decides on a rollback, whichever checkpoints exist, or returns None if the budget is spent."""
     recent = streak(history, divergence.step, policy)
     skipping = [rollback for rollback in recent if rollback.first_skipped is not None]
     if policy.strict or len(skipping) >= policy.rollbacks or len(recent) - len(skipping) > policy.rollbacks:
@@ -105,7 +107,7 @@ class RollbackLog:
         self._add("rollback", rollback.step, first_skipped=rollback.first_skipped)
 
     def withdraw_from(self, step: int) -> None:
-        """After a halt the user changes something, and deserves those batches and a fresh budget."""
+        """Lifts the rollbacks from `step` on, since after a halt the user deserves a fresh try."""
         self._add("withdrawn", step)
 
     def split(self, step: int, limit: ChunkLimit, *, alone: bool = False) -> None:
@@ -126,7 +128,7 @@ class RollbackLog:
         return any(one.first_skipped is not None and one.first_skipped <= step <= one.step for one in self.rollbacks)
 
     def watches(self, step: int) -> bool:
-        """Whether the weights are checked after every step, to find the one that spoils them."""
+        """Tells whether the weights are checked after every step, to find the one that spoils them."""
         return any(one.first_skipped is None and step <= one.step + _WATCH_AFTER for one in self.rollbacks)
 
 

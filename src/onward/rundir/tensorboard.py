@@ -69,7 +69,7 @@ class EventFiles:
         self._framing(self._waiting).write(self._protos.Event(**fields).SerializeToString())
 
     def flush(self) -> None:
-        """What a full disk refuses is written next time, at the same place."""
+        """Writes what is waiting. What a full disk refuses is written next time, at the same place."""
         if self._path is None or not (data := self._waiting.getvalue()):
             return
         self._folder.mkdir(parents=True, exist_ok=True)

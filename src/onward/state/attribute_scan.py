@@ -42,6 +42,8 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "
 
 
 class ValueKind(enum.Enum):
+    """Whether and how an attribute can be stored."""
+
     DATA = enum.auto()
     """Something that a checkpoint can hold."""
     GENERATOR = enum.auto()
@@ -50,6 +52,8 @@ class ValueKind(enum.Enum):
 
 
 class Attribute(NamedTuple):
+    """One attribute, as it was read."""
+
     kind: ValueKind
     value: Any
     digest: str
@@ -98,7 +102,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def describe(value: Any) -> str:
-    """What tells one object from another in a later process: its type, or a function's name and constants."""
+    """Returns what tells one object from another in a later process: its type, or a function's name and constants."""
     if isinstance(value, functools.partial):
         return f"{describe(value.func)} {digests.of([value.args, value.keywords])[:8]}"
     if isinstance(value, types.FunctionType):
@@ -138,7 +142,7 @@ class AttributeScan:
     _packages: set[str] = field(default_factory=set)
 
     def of(self, root: Any) -> dict[Route, Attribute]:
-        """What `root` holds, by the attribute names and keys that lead to it."""
+        """Returns what `root` holds, by the attribute names and keys that lead to it."""
         self._packages.add(package_of(type(root)))
         self._enter(root, (), 0)
         return self.found
@@ -161,7 +165,7 @@ class AttributeScan:
                     self._enter(value, (*route, key), depth + 1)
 
     def is_open(self, value: Any) -> bool:
-        """Whether what the object holds is read too."""
+        """Tells whether what the object holds is read too."""
         kind = type(value)
         if kind in _CONTAINERS:
             return len(value) <= _WIDEST
@@ -172,7 +176,7 @@ class AttributeScan:
         return self.any_object or callable(value) or package in self._packages
 
     def read(self, value: Any) -> Attribute | None:
-        """One value, or None if it is no state of this object's."""
+        """Returns one value, or None if it is no state of this object's."""
         if type(value) in pytree.ATOMS:
             return Attribute(ValueKind.DATA, value, repr(value))
         if id(value) in self.elsewhere or isinstance(value, _NOT_STATE):
@@ -248,5 +252,5 @@ def _items_of(holder: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def spell(name: str, route: Route) -> str:
-    """The place as the script would write it, near enough."""
+    """Spells a place about as the script would write it."""
     return name + "".join(f".{key}" if isinstance(key, str) and key.isascii() else f"[{key!r}]" for key in route)

@@ -38,17 +38,17 @@ _CHANGED_BY_EARLIER_RUN: dict[int, dict[Route, tuple[Attribute | None, Any, str]
 
 
 class Attributes:
-    """Watches one object, and all that it holds. `survey` says what to read and what to pass over."""
+    """Watches one object, and all that it holds. `scan` says what to read and what to pass over."""
 
     def __init__(self, name: str, root: Any, scan: Callable[[], AttributeScan]) -> None:
-        self.name, self.root, self._survey = name, root, scan
+        self.name, self.root, self._scan = name, root, scan
         self.ignored: set[Route] = set()
         """What is no state, such as a dataset's cache."""
         self.scratch: set[Route] = set()
         """Objects that have so far been made anew at every step."""
         self.inherited = id(root) in _CHANGED_BY_EARLIER_RUN
-        self._first = self._last = (first_survey := scan()).of(root)
-        self._originals = first_survey.entered
+        self._first = self._last = (first_scan := scan()).of(root)
+        self._originals = first_scan.entered
         self._copies = {route: copy_of(seen) for route, seen in self._first.items() if seen.size <= _COPIED}
         for route, (first, copied, left) in _CHANGED_BY_EARLIER_RUN.pop(id(root), {}).items():
             if route in self._last and self._last[route].digest == left:
@@ -56,10 +56,10 @@ class Attributes:
                 self._copies[route] = copied
 
     def read(self) -> dict[Route, Attribute]:
-        return self._survey().of(self.root)
+        return self._scan().of(self.root)
 
     def _order(self, route: Route, seen: Attribute) -> np.ndarray | None:
-        """If a list of objects has only been shuffled, where each of them first stood. Empty if it has not been."""
+        """Returns where each item of a list that was only shuffled first stood, or an empty array if it was not."""
         items = self._copies.get(route)
         if seen.kind is not ValueKind.OBJECT or type(seen.value) is not list or type(items) is not list:
             return None
@@ -87,7 +87,7 @@ class Attributes:
                 self._copies[route] = copy_of(seen) if seen.size <= _COPIED else _ABSENT
 
     def changes(self, *, copied: bool = False, largest: float = float("inf")) -> Changes:
-        """Unless `copied`, the values are the live ones."""
+        """Returns what differs from the script's set-up. Unless `copied`, the values are the live ones."""
         shuffled = self._shuffled(now := self.read())
         found: Changes = {route: (REORDERED, order, digests.of(order)) for route, order in shuffled.items()}
         for route, seen in now.items():
@@ -116,7 +116,7 @@ class Attributes:
         return isinstance(holder, nn.Module | dict) and _get(holder, route[-1]) is _ABSENT
 
     def unstorable(self) -> dict[Route, Any]:
-        """The objects that have taken the place of others, where no checkpoint could bring them back."""
+        """Returns the objects that have taken the place of others, where no checkpoint could bring them back."""
         found: dict[Route, Any] = {}
         shuffled = self._shuffled(now := self.read())
         for route, seen in now.items():
@@ -160,7 +160,7 @@ class Attributes:
     def _revert(self, route: Route, changes: Changes) -> bool:
         first, holder = self._first.get(route), self._holder(route)
         live = _ABSENT if holder is _ABSENT else _get(holder, route[-1])
-        seen = None if live is _ABSENT else self._survey().read(live)  # putting its holder back may have done it
+        seen = None if live is _ABSENT else self._scan().read(live)  # putting its holder back may have done it
         if holder is _ABSENT or not _differs(first, seen):
             return True
         if first is None:
@@ -176,7 +176,7 @@ class Attributes:
         if seen is None and (live is not _ABSENT or _is_within(route[:-1], changes)):
             return True  # it has become a parameter, or its holder is of another kind
         _put(self._own_holder(route, changes), route[-1], first.value)
-        again = self._survey().read(first.value)
+        again = self._scan().read(first.value)
         if again is None or again.digest == first.digest:
             return True
         copied = self._copies.get(route, _ABSENT)
@@ -191,7 +191,7 @@ class Attributes:
         if holder is _ABSENT or how == LEFT_OUT:
             return how == LEFT_OUT
         live, first = _get(holder, key), self._first.get(route)
-        seen = None if live is _ABSENT else self._survey().read(live)
+        seen = None if live is _ABSENT else self._scan().read(live)
         if how == DELETED:
             _remove(self._own_holder(route, changes), key)
         elif how == REPLACED:
@@ -209,7 +209,10 @@ class Attributes:
         return True
 
     def _own_holder(self, route: Route, changes: Changes) -> Any:
-        """The holder, to write into. One of the script's first objects that only stands in for another is copied."""
+        """Returns the holder, to write into.
+
+        One of the script's first objects that only stands in for another is copied.
+        """
         holder = self.root
         for length, key in enumerate(route[:-1], 1):
             child, place = _get(holder, key), route[:length]
@@ -241,7 +244,7 @@ class Attributes:
         return functools.partial(_undo, saved)
 
     def undo_to(self, route: Route, seen: Attribute | None, copied: Any) -> Callable[[], None]:
-        """As `save_for_undo`, for an attribute that was read, and copied by `copy_of`, before it changed."""
+        """Does as `save_for_undo`, for an attribute that was read, and copied by `copy_of`, before it changed."""
         value = _ABSENT if seen is None else seen.value
         copied = value if seen is None or seen.kind is ValueKind.OBJECT else copied
         return functools.partial(_undo, [(self._holder(route), route[-1], value, copied)])
@@ -320,7 +323,7 @@ def fill(target: Any, value: Any) -> bool:
 
 
 def _holds_arrays(items: Any) -> bool:
-    """Whether it is a fixed list of distinct arrays. In `[zeros] * n`, filling one would fill them all."""
+    """Tells whether it is a fixed list of distinct arrays. In `[zeros] * n`, filling one would fill them all."""
     arrays = [id(item) for item in items if isinstance(item, torch.Tensor | np.ndarray)]
     return 0 < len(arrays) == len(set(arrays))
 

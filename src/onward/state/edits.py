@@ -14,6 +14,8 @@ from onward.utils.pytree import same
 
 @dataclass(frozen=True)
 class Edit:
+    """A setting that the user has changed in the script."""
+
     path: str
     before: Any
     now: Any
@@ -28,7 +30,7 @@ def _brief(value: Any) -> str:
 
 
 def carry(before: Any, now: Any, stored: Any, edits: list[Edit], path: str = "") -> Any:
-    """`stored` with the edits applied, which are also appended to `edits`."""
+    """Returns `stored` with the edits applied, which are also appended to `edits`."""
     if type(before) is type(now) is type(stored) is dict:
         return {
             key: carry(before[key], now[key], value, edits, f"{path}.{key}") if key in before and key in now else value
@@ -49,7 +51,7 @@ def carry(before: Any, now: Any, stored: Any, edits: list[Edit], path: str = "")
 def carry_into_group(
     before: dict[str, Any], now: dict[str, Any], stored: dict[str, Any], edits: list[Edit], path: str
 ) -> dict[str, Any]:
-    """As `carry`, for an optimizer's group. A new learning rate scales the schedule instead of restarting it."""
+    """Does as `carry` for an optimizer's group, where a new learning rate scales the schedule."""
     rates = ("lr", "initial_lr")
     merged: dict[str, Any] = carry({k: v for k, v in before.items() if k not in rates}, now, stored, edits, path)
     base = "initial_lr" if "initial_lr" in before and "initial_lr" in now else "lr"

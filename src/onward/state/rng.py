@@ -21,7 +21,7 @@ def seed(n: int) -> None:
 
 
 def derive(*parts: int | str) -> int:
-    """A seed that depends on all the parts, and on nothing else."""
+    """Returns a seed that depends on all the parts, and on nothing else."""
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
 
 
@@ -29,7 +29,7 @@ _mps_in_use = False
 
 
 def note_devices(tensors: Sequence[torch.Tensor]) -> None:
-    """MPS cannot be asked whether it has started, so the tracked tensors tell."""
+    """Notes from the tracked tensors whether MPS is in use, since it cannot be asked."""
     global _mps_in_use
     _mps_in_use = any(tensor.device.type == "mps" for tensor in tensors)
 
@@ -43,7 +43,7 @@ def capture_host() -> dict[str, Any]:
 
 
 def capture() -> dict[str, Any]:
-    """All global random state. A device is included only once it is in use: asking would start it."""
+    """Returns all global random state. A device is included only once it is in use: asking would start it."""
     state = capture_host()
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state()
@@ -63,14 +63,17 @@ def restore(state: dict[str, Any]) -> None:
 
 
 def seed_host(value: int) -> None:
-    """Unlike `torch.manual_seed`, this leaves the accelerators, and so the model's dropout, alone."""
+    """Seeds the host's generators, and unlike `torch.manual_seed` leaves the accelerators' dropout alone."""
     random.seed(value)
     np.random.seed(value % 2**32)
     torch.default_generator.manual_seed(value)
 
 
 def for_new_rank(state: dict[str, Any], rank: int) -> dict[str, Any]:
-    """A state of its own for a rank that a checkpoint has no state for. It follows from `state` and the rank."""
+    """Returns a state of its own for a rank that a checkpoint has no state for.
+
+    It follows from `state` and the rank.
+    """
     value = derive(xxhash.xxh3_64_hexdigest(state["torch"].numpy()), rank)
     with Preserved():
         seed_host(value)
@@ -82,7 +85,7 @@ def for_new_rank(state: dict[str, Any], rank: int) -> dict[str, Any]:
 
 
 def is_global(generator: Any) -> bool:
-    """Whether it is one of the three that are always tracked, or the system's, which has no state."""
+    """Tells whether it is one of the three that are always tracked, or the system's, which has no state."""
     shared = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
     return isinstance(generator, random.SystemRandom) or any(generator is one for one in shared)
 

@@ -49,13 +49,13 @@ Route = tuple[Any, ...]
 
 
 def spell(route: Route) -> str:
-    """A place in the state as the user would index it."""
+    """Spells a place in the state as the user would index it."""
     root, *rest = route[1:] if route[0] in ("tracked", "notes") and len(route) > 1 else route
     return str(root) + "".join(f"[{step!r}]" for step in rest[:12]) + ("…" if len(rest) > 12 else "")
 
 
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for ordinary tensors that are, just now, the same memory seen in the same way, as tied weights are."""
+    """Returns what is equal for tensors that are, just now, the same view of the same memory, as tied weights are."""
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return (tensor.device, tensor.data_ptr() or id(tensor), *view)
 
@@ -288,7 +288,7 @@ class Decoder:
         raise ValueError(f"unknown tag {tag!r}")
 
     def _subclass(self, node: dict[str, Any], parts: dict[str, Any]) -> Any:
-        """Where the class has not been imported, its tensors stand for it."""
+        """Rebuilds a tensor subclass, or returns its inner tensors if the class has not been imported."""
         kind: Any = third_party.imported_class(node["class"])
         if kind is None or not issubclass(kind, torch.Tensor):
             return next(iter(parts.values())) if len(parts) == 1 else parts
@@ -326,7 +326,7 @@ class Decoder:
 
 
 def revive(value: Any) -> Any:
-    """A private copy of decoded state, on the kind of device that it came from if this machine has one."""
+    """Returns a private copy of decoded state, on the kind of device that it came from if this machine has one."""
 
     copies: dict[int, Any] = {}  # what was one tensor under two names stays one
 

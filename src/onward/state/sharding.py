@@ -58,7 +58,7 @@ class Sharded:
 
 
 def laid_out_like(stored: Any, live: Any) -> Any:
-    """`stored`, sharded as `live` is. Either may be sharded or whole."""
+    """Returns `stored`, sharded as `live` is. Either may be sharded or whole."""
     if not is_distributed(live) or not isinstance(stored, Sharded | torch.Tensor) or stored.shape != live.shape:
         return stored.whole() if isinstance(stored, Sharded) else stored
     if is_distributed(stored):

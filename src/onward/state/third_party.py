@@ -42,7 +42,7 @@ def imported_class(name: str) -> type | None:
 
 
 def has_code(state: Any) -> bool:
-    """Whether unpacking it needs the live object's state."""
+    """Tells whether unpacking it needs the live object's state."""
     return any(f"[{mark!r}]" in path for path, _ in pytree.leaves(state) for mark in (_LIVE, _INSTANCE, _GENERATOR))
 
 
@@ -67,7 +67,7 @@ class Packer:
         return (own or dataclasses.is_dataclass(kind)) and new is object.__new__ and not hasattr(kind, "__del__")
 
     def pack(self, value: Any, depth: int = 0) -> Any:
-        """What is still not storable is left as it is, for the encoder to name."""
+        """Makes a state storable. What is still not is left as it is, for the encoder to name."""
         if type(value) in pytree.ATOMS or isinstance(value, torch.Tensor | np.ndarray) or depth > _DEEPEST:
             return value
         if isinstance(value, Mapping):
@@ -94,7 +94,7 @@ class Packer:
         return (_PARAMETER, self._names[id(key)]) if id(key) in self._names else key
 
     def unpack(self, state: Any, live: Any = None) -> Any:
-        """`live` is the object's present state, from which the code is taken."""
+        """Inverts `pack`, and takes the code from `live`, the object's present state."""
         if type(state) is dict and _LIVE in state:
             if state[_LIVE] is not None and live is not None:
                 live.load_state_dict(self.unpack(state[_LIVE], live.state_dict()))

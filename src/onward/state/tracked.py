@@ -52,7 +52,7 @@ _SIMPLE: list[tuple[Any, type[StateHandler]]] = [
 
 
 def sums(tensors: Sequence[torch.Tensor]) -> list[float]:
-    """One pass over each tensor and one wait for each device. A finite sum proves a tensor finite."""
+    """Sums each tensor, with one wait for each device. A finite sum proves a tensor finite."""
     by_device: dict[torch.device, dict[int, torch.Tensor]] = {}
     for index, tensor in enumerate(tensors):
         values = _real_values(tensor)
@@ -78,7 +78,7 @@ def flaw_of(tensor: torch.Tensor) -> str:
 
 
 def flaws_among(named: Iterable[tuple[str, torch.Tensor]], finite: Collection[Any] = ()) -> dict[str, str]:
-    """The tensors that are not finite, and how. `finite` has the identities of some that need no look."""
+    """Returns the tensors that are not finite, and how. `finite` has the identities of some that need no look."""
     parts = [
         (name, part)
         for name, tensor in named
@@ -97,7 +97,7 @@ def _is_among(tensor: torch.Tensor, identities: Collection[Any]) -> bool:
 
 
 def address(tensor: torch.Tensor) -> int:
-    """Where its data begins. It serves only to word a message, and never to decide what is stored."""
+    """Returns where its data begins. It serves only to word a message, and never to decide what is stored."""
     plain = pytree.plain_tensors(tensor)[0]
     return id(plain) if plain.is_sparse or is_lazy(plain) else plain.data_ptr()
 
@@ -114,7 +114,7 @@ class Tracked:
     """Everything that a checkpoint holds of the script's: its tracked objects, and its data's plain attributes."""
 
     def __init__(self, objects: Mapping[str, Any], variables: Callable[[], Mapping[int, str]] = dict) -> None:
-        """`variables` gives the script's names for its parameters, by id."""
+        """Makes a handler for each object. `variables` gives the script's names for its parameters, by id."""
         if not isinstance(objects, Mapping) or not all(isinstance(name, str) for name in objects):
             raise UsageError("Name the objects to track, as in Run(directory, dict(model=model, optimizer=optimizer)).")
         self.handlers: dict[str, StateHandler] = {}
@@ -178,7 +178,7 @@ class Tracked:
         )
 
     def stored_ids(self) -> IdentitySet:
-        """The tracked objects, and the tensors that their state dicts are known to hold."""
+        """Returns the tracked objects, and the tensors that their state dicts are known to hold."""
         held = [handler.target for handler in self.handlers.values()]
         # Holding an optimizer's state would keep a second copy alive wherever a step or a load replaces it.
         states = weakref.WeakValueDictionary[int, torch.Tensor]()
@@ -201,7 +201,7 @@ class Tracked:
         )
 
     def changes(self, names: Iterable[str] | None = None, **options: Any) -> dict[str, Changes]:
-        """The attributes that training has changed, by object."""
+        """Returns the attributes that training has changed, by object."""
         self._elsewhere = self.stored_ids()
         packer = Packer(Tracked, self.parameters())
         found = {
@@ -210,7 +210,7 @@ class Tracked:
         return {name: packer.pack(changes) if changes else changes for name, changes in found.items()}
 
     def restore_changes(self, stored: Mapping[str, Changes], *, others: bool = True) -> None:
-        """With `others`, a source that is not named there goes back to how the script set it up."""
+        """Puts attributes back. With `others`, a source that is not named goes back to how the script set it up."""
         self._elsewhere = self.stored_ids()
         self.attributes |= {name: self.sources[name] for name in stored if name in self.sources}
         packer = Packer(Tracked, self.parameters())
@@ -224,7 +224,7 @@ class Tracked:
         return {key: layer for module in self.modules for key, layer in module.structure().items()}
 
     def restructured(self) -> dict[str, str | None]:
-        """The layers that are not as they were on entering the run, as they are now."""
+        """Returns the layers that are not as they were on entering the run, as they are now."""
         first, now = self._first_structure, self.structure()
         return {key: now.get(key) for key in first | now if "" != first.get(key) != now.get(key)}
 
@@ -248,14 +248,14 @@ class Tracked:
         }
 
     def _unheld(self) -> dict[str, torch.Tensor]:
-        """Parameters that no tracked optimizer has. Their gradients add up, and count if the script uses them later."""
+        """Returns the parameters that no tracked optimizer has, whose gradients add up and may be used later."""
         held = {
             id(one) for handler in self.optimizers for group in handler.target.param_groups for one in group["params"]
         }
         return {name: one for name, one in self.parameters().items() if id(one) not in held and not is_lazy(one)}
 
     def strays(self) -> list[str]:
-        """Optimizers that train parameters which no tracked object holds."""
+        """Returns optimizers that train parameters which no tracked object holds."""
         if not any(optimizer.loose for optimizer in self.optimizers):
             return []
         states = [handler.state() for handler in self.handlers.values() if handler.kind in ("object", "state")]
@@ -263,7 +263,7 @@ class Tracked:
         return [one.name for one in self.optimizers if any(address(p) not in held for p in one.loose.values())]
 
     def expected_optimizer_bytes(self) -> int:
-        """A guess at the state that optimizers make at their first step."""
+        """Returns a guess at the state that optimizers make at their first step."""
         total = 0
         for optimizer in (handler.target for handler in self.optimizers if not handler.target.state):
             for group in optimizer.param_groups:
@@ -305,7 +305,7 @@ class Tracked:
         return edits
 
     def _reshaped(self, stored: Mapping[str, Any]) -> set[str]:
-        """Parameters whose stored optimizer state is of no use, once the user has accepted a changed model."""
+        """Returns parameters whose stored optimizer state is of no use, once the user has accepted a changed model."""
         before = dict(stored["tracked"])
         for module in self.modules:
             if stored["notes"].get(module.name, {}).get("kind") == module.kind:
@@ -321,13 +321,13 @@ class Tracked:
         return {"random": rng.capture(), "marks": marks}
 
     def mark(self) -> dict[str, Any]:
-        """Everything but the weights: what code between two iterators saw, so that it can see it again."""
+        """Returns all but the weights: what code between two iterators saw, so that it can see it again."""
         known = [name for name in self.attributes if type(self.handlers.get(name)) is not StateHandler]
         changes = self.changes(known, copied=True, largest=_IN_A_MARK) if known else {}
         return self._mark(self.handlers.values()) | {"attributes": changes, "structure": self.restructured()}
 
     def mark_step(self) -> dict[str, Any]:
-        """The `State`s and generators, which a forward pass may change."""
+        """Copies the `State`s and generators, which a forward pass may change."""
         return self._mark(self._undoable)
 
     def return_to(self, mark: Mapping[str, Any]) -> None:
@@ -343,13 +343,13 @@ class Tracked:
         return [weight for handler in self.handlers.values() for weight in handler.weights()]
 
     def flaws(self, finite: Collection[Any] = ()) -> dict[str, str]:
-        """Weights, buffers and optimizer state that are not finite, by name. `finite` has identities to pass over."""
+        """Returns the weights, buffers and optimizer state that are not finite, less the identities in `finite`."""
         self.excuse_new_buffers()
         found = flaws_among(((name, tensor) for name, tensor, _ in self._weights()), finite)
         return {name: flaw for name, flaw in found.items() if self.excused.get(name) not in (flaw, "NaN")}
 
     def excuse_new_buffers(self) -> None:
-        """One that the loop has added may begin as infinite, as an observer's minimum does."""
+        """Allows a buffer that the loop has added to begin as infinite, as an observer's minimum does."""
         buffers = ((name, one) for module in self.modules for name, one, learnt in module.weights() if not learnt)
         new = [(name, one) for name, one in buffers if name not in self._known_weights]
         self._known_weights.update(name for name, _ in new)

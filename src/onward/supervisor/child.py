@@ -22,6 +22,8 @@ from onward.supervisor.output import Log
 
 
 class Child:
+    """Starts one attempt, and signals, measures and ends its processes."""
+
     def __init__(
         self,
         command: list[str],
@@ -36,7 +38,7 @@ class Child:
             with suppress(OSError):
                 stale.unlink()
         with suppress(OSError):
-            (channel / "orders.json").write_text(json.dumps(hints.to_dict()))
+            (channel / "hints.json").write_text(json.dumps(hints.to_dict()))
         environment = environment_for(channel)
         if directory is not None:
             environment["ONWARD_DIR"] = str(directory)
@@ -80,7 +82,10 @@ class Child:
         return []
 
     def usage(self) -> tuple[float, int]:
-        """The tree's processor time and memory. Pages that workers share with the trainer count once, nearly."""
+        """Returns the tree's processor time and memory.
+
+        Pages that workers share with the trainer count once, nearly.
+        """
         seconds, memory = 0.0, 0
         trainers = {heartbeat.pid for heartbeat in self.heartbeats()}
         for process in self.tree():
@@ -91,7 +96,7 @@ class Child:
         return seconds, memory
 
     def trainers(self) -> list[psutil.Process]:
-        """Those inside a `Run`."""
+        """Returns the processes that are inside a `Run`."""
         found = []
         for heartbeat in self.heartbeats():
             with suppress(psutil.Error):
@@ -101,7 +106,7 @@ class Child:
         return found
 
     def pass_on(self, number: int) -> bool:
-        """Straight to the trainers if there are any: a shell or torchrun in between would cut their save short."""
+        """Signals the trainers directly if there are any, since a shell or torchrun would cut their save short."""
         if trainers := self.trainers():
             process_tree.send(trainers, number)
         else:

@@ -27,7 +27,7 @@ def environment_for(channel: Path) -> dict[str, str]:
 
 
 def script_in(command: list[str]) -> int | None:
-    """Where the script or `-m` stands in `python [-u] …`. Any other command is started the usual way."""
+    """Returns where the script or `-m` stands in `python [-u] …`. Any other command is started the usual way."""
     if not re.fullmatch(r"python[\d.]*", os.path.basename(command[0])):
         return None
     place = 1 + (command[1:2] == ["-u"])
@@ -36,9 +36,9 @@ def script_in(command: list[str]) -> int | None:
 
 
 def _reply(line: socket.socket, timeout: float | None) -> Any:
-    """None once the standby is gone."""
+    """Returns the fork server's next message, or None once it is gone."""
     if not select.select([line], [], [], timeout)[0]:
-        raise subprocess.TimeoutExpired("the standby", timeout or 0)
+        raise subprocess.TimeoutExpired("the fork server", timeout or 0)
     try:
         return json.loads(line.recv(1 << 10) or "null")
     except OSError:

@@ -1,4 +1,4 @@
-"""The standby's own end: it imports torch, and then forks a trainer each time that it is asked."""
+"""The fork server's process: it imports torch, and then forks a trainer each time that it is asked."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LARGEST_ENVIRONMENT = 1 << 22
 
 
 def _holds_a_gpu() -> bool:
-    """If an import has started the driver, a forked trainer would see no GPU, and might train on the CPU."""
+    """Tells whether an import has started the driver, after which a forked trainer would see no GPU."""
     opened = (os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
     return any(path.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dxg", "/dev/dri")) for path in opened)
 

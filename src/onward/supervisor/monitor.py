@@ -28,6 +28,8 @@ _AFTER_THE_TRAINER = 20.0
 
 
 class Monitor:
+    """Watches an attempt for signals, hangs, leaks and the time limit."""
+
     def __init__(self, options: Options, run_dir: RunDir, time_limit: float | None) -> None:
         self._options, self._run_dir, self._time_limit = options, run_dir, time_limit
         self._deadline = None if time_limit is None else time.monotonic() + time_limit

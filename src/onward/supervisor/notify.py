@@ -24,6 +24,8 @@ _MOST_WAITING = 200
 
 
 class Notifier:
+    """Runs the user's command for the events that matter."""
+
     def __init__(self, command: str | None) -> None:
         self._command = command
         self._events: queue.Queue[dict[str, Any] | None] = queue.Queue()
@@ -38,12 +40,12 @@ class Notifier:
 
     def _work(self) -> None:
         while (event := self._events.get()) is not None:
-            if (problem := self._loaded_batch(event)) and not self._complained:
+            if (problem := self._deliver(event)) and not self._complained:
                 self._complained = True
                 say(f"The --notify command {problem}. Training goes on, and so do the notices.")
 
-    def _loaded_batch(self, event: dict[str, Any]) -> str:
-        """The event goes in on stdin only, so nothing in it can become part of the command."""
+    def _deliver(self, event: dict[str, Any]) -> str:
+        """Runs the command with the event on stdin, so that nothing in the event can become part of the command."""
         assert self._command is not None
         try:
             process = subprocess.Popen(

@@ -11,6 +11,8 @@ from onward.errors import UsageError
 
 @dataclass(frozen=True)
 class Options:
+    """The flags of `onward run`."""
+
     directory: Path | None = None
     max_restarts: int = 5
     hang_timeout: float | None = None
@@ -37,7 +39,10 @@ class Options:
         return self.nproc > 1 or self.nnodes > 1
 
     def launch_line(self, command: list[str]) -> list[str]:
-        """torchrun starts the ranks. Restarting stays here, where a bug can be told from a crash."""
+        """Returns the command, under torchrun for several ranks.
+
+        Restarts stay here, where bugs are told from crashes.
+        """
         if command[0].endswith(".py"):
             command = [sys.executable, *command]
         if not self.distributed:

@@ -139,7 +139,7 @@ class Relay:
 
 
 def relays(log: Log) -> list[Relay]:
-    """For stdout and stderr. If they are one file they share a relay, which keeps their lines in order."""
+    """Returns relays for stdout and stderr. If those are one file they share one, which keeps their lines in order."""
     with suppress(OSError):
         if os.path.sameopenfile(1, 2):
             return [Relay(1, log)]

@@ -1,4 +1,4 @@
-"""Every process that the trainer started, however it detached itself, and the guardian that outlives a SIGKILL.
+"""Every process that the trainer started, however it detached itself, and the reaper that outlives a SIGKILL.
 
 They are known by the supervisor's own, unique channel in their environment.
 """
@@ -57,7 +57,7 @@ def end_all(channel: str, grace: float, spared: int | None = None) -> None:
 
 
 def start_reaper(channel: str) -> subprocess.Popen[bytes]:
-    """It reads a pipe that only the supervisor holds, so it wakes however the supervisor dies."""
+    """Starts the reaper. It reads a pipe that only the supervisor holds, so it wakes however that dies."""
     environment = {name: value for name, value in os.environ.items() if name != CHANNEL}
     return subprocess.Popen(
         [sys.executable, "-m", __name__, channel],

@@ -23,6 +23,8 @@ _LONGEST_DELAY = 60.0
 
 @dataclass(frozen=True)
 class Exit:
+    """How an attempt ended."""
+
     kind: str
     """One of "done", "stopped", "halted", "failed" and "crashed". Only a crash is restarted."""
     exit_code: int
@@ -66,7 +68,7 @@ def classify(
     oom_killed: bool = False,
     awaits_peers: bool = False,
 ) -> Exit:
-    """What the trainers noted counts for more than the exit status, which shells and launchers garble."""
+    """Tells how an attempt ended. What the trainers noted counts for more than the status, which launchers garble."""
     if status == 0:
         return Exit("done", 0)
     noted = {heartbeat.info.ending: heartbeat for heartbeat in heartbeats}
@@ -102,6 +104,8 @@ def classify(
 
 @dataclass(frozen=True)
 class RestartPolicy:
+    """Decides from the crashes so far whether and when to restart, and what to tell the next attempt."""
+
     crashes: tuple[Exit, ...] = ()
     stalls: int = 0
     """Crashes in a row with no progress between them."""
@@ -110,7 +114,7 @@ class RestartPolicy:
     """Who was being tried each time that a careful attempt died."""
 
     def deaths(self) -> list[Death]:
-        """One death could be chance. A suspect is guilty at the second."""
+        """Returns the suspects under which the trainer has died twice, since once could be chance."""
         counts = Counter((one["rank"], one["call"], one["slot"]) for one in self.suspects)
         latest = {(one["rank"], one["call"], one["slot"]): one for one in self.suspects}
         return [suspect for key, suspect in latest.items() if counts[key] > 1]
@@ -132,7 +136,7 @@ class RestartPolicy:
         return RestartHints(self.crashes[-1].step if self.crashes else None, careful)
 
     def delay(self, max_restarts: int) -> float | None:
-        """How long to wait before restarting, or None if the budget is spent."""
+        """Returns how long to wait before restarting, or None if the budget is spent."""
         if self.stalls > max_restarts:
             return None
         return 0.0 if self.stalls == 1 else min(_LONGEST_DELAY, 0.5 * 2.0 ** min(self.stalls - 2, 10))

@@ -19,6 +19,8 @@ from onward.utils.log import say
 
 
 class RunDir:
+    """The supervisor's hold on the run's folder, with its journal and its log of the output."""
+
     def __init__(self, command: list[str], options: Options, notifier: Notifier) -> None:
         self.log = Log()
         self.folder: Folder | None = None
@@ -64,12 +66,12 @@ class RunDir:
                     folder.path.parent.rmdir()
 
     def leave_no_trace(self) -> None:
-        """A mistyped command should not leave a folder behind."""
+        """Removes the folder again, which a mistyped command should not leave behind."""
         if self.folder is not None and self._made_here:
             self._remove(self.folder)
 
     def settle_for_default(self) -> None:
-        """For a script that has not named a folder, and may never."""
+        """Takes the default folder, for a script that has not named one and may never."""
         if self.folder is None:
             self.move_to(self._default)
             say(f"The output is kept in {self._default}. Choose another folder with --dir.")
@@ -97,7 +99,7 @@ class RunDir:
         return {}
 
     def verdict_elsewhere(self, since: float) -> dict[str, Any] | None:
-        """What another machine met that no restart will mend."""
+        """Returns an event from another machine that no restart will mend."""
         for _, event in jsonl.read_backward(self.folder.journal) if self.folder else ():
             if event.get("time", 0) < since or event.get("event") in ("started", "resumed"):
                 break
@@ -106,7 +108,7 @@ class RunDir:
         return None
 
     def others_at_work(self, *, working: bool) -> bool:
-        """Ranks here may be waiting for one that validates on another machine."""
+        """Tells whether another machine is working, as when it validates while the ranks here wait."""
         if self.folder is None or not self._suffix:
             return False
         own, before = self.folder.path / f".alive{self._suffix}", self._signs_of_life

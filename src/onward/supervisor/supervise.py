@@ -30,7 +30,7 @@ _LONG_LIFE = 600.0
 
 @contextmanager
 def supervisor_resources(command: list[str], options: Options) -> Iterator[ForkServer]:
-    """A channel, its guardian and a standby, which may serve several runs of one command."""
+    """Opens a channel, its reaper and a fork server, which may serve several runs of one command."""
     with ExitStack() as stack:
         channel = _make_channel()
         stack.callback(shutil.rmtree, channel, ignore_errors=True)
@@ -62,7 +62,7 @@ def supervise(command: list[str], options: Options, fork_server: ForkServer | No
 
 
 def _make_channel() -> Path:
-    """In memory if possible, so that it works while the disk is full."""
+    """Makes the private folder, in memory if possible, so that it works while the disk is full."""
     with suppress(OSError):
         if shutil.disk_usage("/dev/shm").free > 1 << 25:
             return Path(tempfile.mkdtemp(prefix="onward-", dir="/dev/shm"))
@@ -226,7 +226,7 @@ class _Supervisor:
 
 
 def _stuck(heartbeats: list[HeartbeatReading]) -> HeartbeatReading | None:
-    """Of ranks that all stand still, the one under suspicion, else the one that is furthest behind."""
+    """Returns the rank under suspicion among those that stand still, or else the one that is furthest behind."""
     return min(
         heartbeats, key=lambda p: (not p.info.suspect, p.step, p.phase != Activity.LOADING, p.beats), default=None
     )

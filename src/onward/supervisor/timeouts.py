@@ -37,7 +37,7 @@ class HangWatch:
         self._sample = (now, 0.0)
 
     def excuse(self, now: float) -> None:
-        """The silence was not the trainer's doing: it was suspended, or its terminal was."""
+        """Forgives a silence that was not the trainer's doing, as when it or its terminal was suspended."""
         self._silent_since = self._idle_since = now
 
     def note_work_elsewhere(self, now: float) -> None:
@@ -50,7 +50,7 @@ class HangWatch:
         return now - self._silent_since
 
     def observe(self, now: float, mark: object, phase: Activity, steps_done: int, processor: float) -> bool:
-        """`mark` changes with any progress; `processor` is the seconds of work done so far. Returns True for a hang."""
+        """Tells whether it hangs. `mark` changes with any progress, and `processor` is the seconds of work so far."""
         self.working = mark != self._mark
         if mark != self._mark:
             if self._mark is not None:
@@ -74,11 +74,16 @@ class HangWatch:
 
 @dataclass
 class LeakWatch:
+    """Notices that the trainer's memory has grown until little is left."""
+
     _baseline: int | None = None
     _recent: deque[tuple[float, int]] = field(default_factory=deque)
 
     def observe(self, now: float, used: int, room: int, total: int, steps_done: int, save_bytes: int) -> bool:
-        """Whether to save and restart now. Only growth since the first steps counts: a restart cures nothing else."""
+        """Tells whether to save and restart now.
+
+        Only growth since the first steps counts: a restart cures nothing else.
+        """
         if self._baseline is None:
             self._baseline = used if steps_done >= _WARM_UP_STEPS else None
             return False
@@ -91,5 +96,5 @@ class LeakWatch:
 
 
 def stopping_margin(time_limit: float, longest_gap: float, save_seconds: float) -> float:
-    """How long before the limit to ask for a stop, so that a step, a save in flight and the last save all fit."""
+    """Returns how long before the limit to ask for a stop, so that a step and two saves still fit."""
     return min(time_limit / 2, max(0.01 * min(time_limit, 6000), 3 + 1.5 * longest_gap + 4 * save_seconds))

@@ -10,7 +10,7 @@ from onward.errors import UsageError
 
 @contextmanager
 def replacing(*paths: Path, advice: str = "Nothing was changed.") -> Iterator[list[Path]]:
-    """The old files stay as they are until all the new ones are whole."""
+    """Yields draft paths, which replace the old files only once all are whole."""
     drafts = [path.with_name(f".{path.name}.{os.getpid()}.partial") for path in paths]
     try:
         for path in paths:

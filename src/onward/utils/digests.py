@@ -21,7 +21,7 @@ _AS_INTEGERS = {
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """A view of a tensor on the host. `Tensor.numpy` would forbid resizing it for good, which observers do."""
+    """Returns a view of a tensor on the host. `Tensor.numpy` would forbid resizing it for good, which observers do."""
     return np.from_dlpack(tensor.detach())
 
 
@@ -50,7 +50,7 @@ def update(digest: Any, leaf: Any) -> None:
 
 
 def of(value: Any) -> str:
-    """A digest of every byte of a value and of all that it contains."""
+    """Digests every byte of a value and of all that it contains."""
     digest = xxhash.xxh3_128()
     for _, leaf in pytree.leaves(value):
         update(digest, leaf)
@@ -58,7 +58,7 @@ def of(value: Any) -> str:
 
 
 def sampled(value: Any) -> int:
-    """A digest of a few hundred elements of each array on the host. A difference is proof, and a match is not."""
+    """Digests a few hundred elements of each array on the host. A difference is proof, and a match is not."""
     digest, others, arrays = xxhash.xxh3_64(), [], 0
     for _, leaf in pytree.leaves(getattr(value, "__dict__", None) or value if not pytree.is_data(value) else value):
         if type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.is_cpu and leaf.layout == torch.strided:

@@ -14,7 +14,7 @@ _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def empty(count: int, dtype: torch.dtype) -> torch.Tensor:
-    """A flat tensor on the host, for data that is about to fill it."""
+    """Returns a flat tensor on the host, for data that is about to fill it."""
     tensor = torch.empty(count, dtype=dtype, device="cpu")
     if _libc is not None and tensor.nbytes >= WORTH_IT:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE

@@ -19,13 +19,15 @@ def _counters(path: Path) -> dict[str, int]:
 
 
 def sweep_shared(pid: int) -> None:
-    """torch names a batch's shared memory for an instant, so a process that is killed just then leaves it behind."""
+    """Removes the shared memory that torch names for an instant, which a process killed just then leaves."""
     with suppress(OSError):
         for path in Path("/dev/shm").glob(f"torch_{pid}_*"):
             path.unlink()
 
 
 class Memory:
+    """Reads the memory limits of the machine and of this process's cgroups."""
+
     def __init__(self, membership: Path = Path("/proc/self/cgroup"), root: Path = _ROOT) -> None:
         self._groups: list[Path] = []
         with suppress(OSError, ValueError):
@@ -47,7 +49,7 @@ class Memory:
                     yield limit - usage + sum(counters.get(name, 0) for name in cache), limit
 
     def room(self) -> tuple[int, int]:
-        """What is free, and the whole, under the tightest limit."""
+        """Returns what is free, and the whole, under the tightest limit."""
         return min(self._limits())
 
     def oom_kills(self) -> int:

@@ -105,7 +105,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def is_wrapper(value: Any) -> bool:
-    """Whether it is a tensor subclass that keeps its data in other tensors, as DTensor and torchao's types do."""
+    """Tells whether it is a tensor subclass that keeps its data in other tensors, as DTensor and torchao's types do."""
     return isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__")
 
 
@@ -115,14 +115,14 @@ def inner_tensors(wrapper: Any) -> dict[str, torch.Tensor]:
 
 
 def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The ordinary tensors that hold this one's data on this rank."""
+    """Returns the ordinary tensors that hold this one's data on this rank."""
     if not is_wrapper(tensor):
         return [tensor]
     return [plain for part in inner_tensors(tensor).values() for plain in plain_tensors(part)]
 
 
 def map_plain(function: Callable[[torch.Tensor], torch.Tensor], tensor: Any) -> torch.Tensor:
-    """`function` of a tensor, applied beneath any subclass, since many of those support few operations."""
+    """Applies `function` beneath any tensor subclass, since many of those support few operations."""
     if not is_wrapper(tensor):
         return function(tensor)
     names, context = tensor.__tensor_flatten__()
@@ -133,7 +133,7 @@ def map_plain(function: Callable[[torch.Tensor], torch.Tensor], tensor: Any) -> 
 
 
 def clone(value: Any) -> Any:
-    """A copy that later training cannot alter. Objects that are not data are shared."""
+    """Returns a copy that later training cannot alter. Objects that are not data are shared."""
     if type(value) in ATOMS:
         return value
     if isinstance(value, torch.Tensor):
@@ -147,7 +147,7 @@ def clone(value: Any) -> Any:
 
 
 def same(left: Any, right: Any) -> bool:
-    """Equality by value, in which NaN equals NaN."""
+    """Compares by value, with NaN equal to NaN."""
     if left is right:
         return True
     if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):

@@ -18,7 +18,7 @@ _TERM = r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]+)\s*"
 
 
 def parse_duration(text: str, what: str) -> float:
-    """Seconds in "90s", "5min" or "1h30m"."""
+    """Returns the seconds in "90s", "5min" or "1h30m"."""
     lowered = text.strip().lower()
     terms = re.findall(_TERM, lowered) if re.fullmatch(f"(?:{_TERM})+", lowered) else []
     if not terms or any(unit not in _SECONDS for _, unit in terms):
@@ -27,7 +27,7 @@ def parse_duration(text: str, what: str) -> float:
 
 
 def parse_size(text: str, what: str) -> int:
-    """Bytes in "8GB" or "512MiB"."""
+    """Returns the bytes in "8GB" or "512MiB"."""
     if not (match := re.fullmatch(r"(\d+(?:\.\d*)?)\s*([kmgt])(i?)b?", text.strip().lower())):
         raise UsageError(f"{what} is {text!r}, which is not a size. Write it like '800MB' or '16GB'.")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
@@ -65,5 +65,5 @@ def some(items: Sequence[str], most: int = 6) -> str:
 
 
 def printable(text: str) -> str:
-    """File names and error texts are not ours: their control characters must not reach a terminal."""
+    """Spells out control characters, which must not reach a terminal from a file name or an error's text."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -19,7 +19,7 @@ from onward.utils import pytree, units
 
 
 def uses_compile(tracked: Tracked) -> bool:
-    """Whether torch.compile has been given a tracked module, or a module or function that the script names."""
+    """Tells whether torch.compile has been given a tracked module, or a module or function that the script names."""
     named = (
         [value for _, value in script.reachable(script.variables(), libraries=False)] if script.has_compiler() else []
     )
@@ -48,7 +48,7 @@ class UntrackedStateCheck:
         self._look_at_objects(("loop", 0))
 
     def begin_epochs(self) -> None:
-        """Just before the head of the loop's first epoch in this attempt, or of the first after a rollback."""
+        """Starts to watch the epochs' variables, before an attempt's first epoch or the first after a rollback."""
         self.variables.enter("epochs")
 
     def end_epoch(self, position: LoopPosition) -> None:
@@ -60,12 +60,12 @@ class UntrackedStateCheck:
         self.variables.leave("epochs")
 
     def before_pass(self, source: Any, epoch: int) -> None:
-        """Before the source is touched, so that what an epoch's head did is told from what iterating does."""
+        """Looks at the source before it is touched, to tell what an epoch's head did from what iterating does."""
         self.sources.use(source)
         self._look_at_objects(("epoch", epoch))
 
     def begin_pass(self, position: LoopPosition, *, streaming: bool) -> None:
-        """Just before the first safe point, once any checkpoint has been restored."""
+        """Starts to watch a pass, once any checkpoint has been restored."""
         if position.kind == "epochs":
             self.restructuring.note_epoch(position.loop, position.epoch, ended=False)
         self._steps_in_pass, self._streaming = 0, streaming
@@ -82,7 +82,7 @@ class UntrackedStateCheck:
             self._expected = []
 
     def after_step(self, step: int) -> None:
-        """It looks after a pass's first two steps, and then ever more rarely."""
+        """Looks after a pass's first two steps, and then ever more rarely."""
         if self._steps_in_pass is not None:
             self._steps_in_pass += 1
             if self._steps_in_pass in (1, 2, 8, 64, 512) or self._steps_in_pass % 4096 == 0:
@@ -91,7 +91,7 @@ class UntrackedStateCheck:
                     self.variables.look_for_helpers()
 
     def look(self, step: int, *, variables: bool = True) -> None:
-        """For a safe point inside a pass. It is also called before each checkpoint."""
+        """Looks for untracked changes, at a safe point inside a pass and before each checkpoint."""
         if self._steps_in_pass is not None:
             self.restructuring.note_step(step)
             self._look_at_objects(("step", step))
@@ -99,7 +99,10 @@ class UntrackedStateCheck:
                 self.variables.look()
 
     def end_pass(self, step: int, *, exhausted: bool) -> None:
-        """After a `break` or an exception, the loop's function may be half gone, so its variables are left alone."""
+        """Looks once more.
+
+        After a `break` or an exception the loop's variables may be half gone, and are left alone.
+        """
         if not exhausted:
             self.variables.leave("batches")
         self.look(step, variables=exhausted)
@@ -107,7 +110,7 @@ class UntrackedStateCheck:
         self.variables.leave("batches")
 
     def _look_at_objects(self, now: tuple[str, int]) -> None:
-        """An object that each step or each epoch makes anew is not stored. One that outlives that would be lost."""
+        """Warns of an object that the loop has set and that outlives its step or epoch, since it cannot be stored."""
         known, self._objects = self._objects, {}
         in_pass = self._steps_in_pass is not None
         for name, attributes in self._tracked.attributes.items():
@@ -137,7 +140,7 @@ class UntrackedStateCheck:
                     self._journal.once(place, "warning", message, untracked=place)
 
     def _name_if_it_holds_tensors(self, place: str, value: Any) -> None:
-        """It may be a recurrent state, or only the last pass's outputs. Nothing shows which."""
+        """Warns of an object with tensors, which may be a recurrent state or only the last pass's outputs."""
         if any(True for _ in pytree.arrays([value, attributes_of(value)])) and not self.restructuring.is_near(place):
             message = (
                 f"Each step sets {place} to a new {type(value).__name__}, which is not stored. If the next step reads "
@@ -157,7 +160,7 @@ class UntrackedStateCheck:
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """A checkpoint of format 1 has none of this."""
+        """Takes what `state` has stored, of which a checkpoint of format 1 has nothing."""
         self.sources.restore(state.get("opening"))
         self.variables.expect(state.get("variables", {}))
         self.restructuring.restore(state.get("restructuring", {}))

@@ -78,20 +78,20 @@ def _functions_in(tree: ast.Module) -> dict[tuple[str, int], Any]:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _within(node: ast.AST) -> tuple[ast.AST, ...]:
-    """The nodes of one scope."""
+    """Yields the nodes of one scope."""
     children = ast.iter_child_nodes(node)
     return tuple(one for child in children for one in (child, *(() if isinstance(child, _SCOPES) else _within(child))))
 
 
 def _path(node: ast.AST) -> str:
-    """The text of a name or of a chain of attributes, else nothing."""
+    """Returns the text of a name or of a chain of attributes, else nothing."""
     if isinstance(node, ast.Attribute):
         return f"{owner}.{node.attr}" if (owner := _path(node.value)) else ""
     return node.id if isinstance(node, ast.Name) else ""
 
 
 def _base(node: ast.AST) -> str:
-    """The object that an expression such as `optimizer.param_groups[0]["lr"]` reaches into."""
+    """Returns the object that an expression such as `optimizer.param_groups[0]["lr"]` reaches into."""
     while not _path(node) and isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
         node = node.func if isinstance(node, ast.Call) else node.value
     return _path(node)
@@ -109,7 +109,10 @@ def _is_under(path: str, other: str) -> bool:
 
 
 def resolve(path: str, variables: dict[str, Any], stop: Callable[[Any], bool] = lambda _: False) -> Any:
-    """The value, found without running any of the script's code. It ends early at an object for which `stop` holds."""
+    """Returns the value, found without running any of the script's code.
+
+    It ends early at an object for which `stop` holds.
+    """
     first, *rest = path.split(".")
     value = variables.get(first, MISSING)
     for name in rest:
@@ -221,7 +224,7 @@ class _Analysis:
         return not isinstance(target, ast.Name) and self.is_trained(resolve(base, self.variables, self.is_trained))
 
     def _effects(self, expression: ast.AST, live: Names) -> list[ast.Call]:
-        """Its calls that step, or that change a tracked object or a live variable."""
+        """Returns its calls that step, or that change a tracked object or a live variable."""
         calls = (node for node in [expression, *_within(expression)] if isinstance(node, ast.Call))
         return [call for call in calls if self._has_effect(call, live, alone=call is expression)]
 
@@ -267,7 +270,7 @@ class _Analysis:
         return value is MISSING or (name not in attributes_of(value) and hasattr(type(value), name))
 
     def _function(self, path: str) -> FunctionType | None:
-        """The script's own function that calling this runs."""
+        """Returns the script's own function that calling this runs."""
         value = resolve(path, self.variables) if path else MISSING
         if not isinstance(value, FunctionType | MethodType) and value is not MISSING and callable(value):
             value = getattr(type(value), "forward" if isinstance(value, nn.Module) else "__call__", None)
@@ -277,7 +280,7 @@ class _Analysis:
         return function if isinstance(function, FunctionType) and is_users_file(function.__code__.co_filename) else None
 
     def _needs(self, path: str, *, used: bool) -> tuple[bool, Names]:
-        """Whether calling it bears on the weights, and the caller's variables that it reads to do so."""
+        """Tells whether calling it bears on the weights, and the caller's variables that it reads to do so."""
         if (path, used) not in self._called:
             self._called[path, used] = self._analyse(path, used)
         return self._called[path, used]
@@ -316,7 +319,10 @@ def _own_names(scope: Any) -> set[str]:
 
 
 def running_loop(frame: FrameType, variables: dict[str, Any], is_trained: Callable[[Any], bool]) -> Loop:
-    """The loop whose header the frame is at. Without the source, as under `python -c`, nothing is known of it."""
+    """Returns the loop whose header the frame is at.
+
+    Without the source, as under `python -c`, nothing is known of it.
+    """
     if (scope := _scope_of(frame.f_code, frame.f_globals)) is None or isinstance(scope, ast.Lambda):
         return Loop()
     around: list[Any] = [

@@ -24,6 +24,8 @@ def _pruned_in(layer: Any) -> list[str]:
 
 
 class Restructuring:
+    """Notes which epochs and steps change the model's layers."""
+
     def __init__(self, tracked: Tracked, journal: Journal) -> None:
         self._tracked, self._journal = tracked, journal
         self._last: Layers = {}
@@ -37,7 +39,7 @@ class Restructuring:
         return [key for key in {**before, **self._last} if before.get(key, "") != self._last.get(key, "")]
 
     def note_outside_loops(self) -> None:
-        """The code between two loops runs again in any case."""
+        """Forgets a change made between two loops, since that code runs again in any case."""
         self._moved()
 
     def note_epoch(self, loop: int, epoch: int, *, ended: bool) -> None:
@@ -60,7 +62,7 @@ class Restructuring:
             self._journal.once("restructured", "warning", message, step=step, untracked=others[0])
 
     def is_near(self, place: str) -> bool:
-        """Whether an attribute is on a model whose layers an epoch has changed, and which a resume changes again."""
+        """Tells whether an attribute is on a model whose layers an epoch changed, as a resume will again."""
         return bool(self.epochs) and any(key.partition(".")[0] == place.partition(".")[0] for key in self._last)
 
     def _layers(self) -> dict[str, Any]:
@@ -75,7 +77,7 @@ class Restructuring:
                 prune.identity(layers[key], name)
 
     def unlike(self, stored: Layers) -> list[str]:
-        """The layers that had been changed when that was stored, and are not so now."""
+        """Returns the layers that had been changed when that was stored, and are not so now."""
         now = self._tracked.structure()
         return [key for key, layer in stored.items() if now.get(key) != layer]
 

@@ -26,7 +26,10 @@ _RUNTIME = tuple(
 
 
 def frames() -> list[FrameType]:
-    """The script's functions that are running, innermost first. Generators, such as tqdm's, only pass batches on."""
+    """Returns the script's functions that are running, innermost first.
+
+    Generators, such as tqdm's, only pass batches on.
+    """
     found, frame = [], sys._getframe().f_back
     while frame is not None:
         code = frame.f_code
@@ -45,13 +48,13 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
 
 
 def variables_of(code: CodeType) -> dict[str, Any]:
-    """Those of a function, if it is running. Holding its frame instead would keep its variables alive."""
+    """Returns a running function's variables. Holding its frame instead would keep them alive."""
     frame = next((one for one in frames() if one.f_code is code), None)
     return {} if frame is None else frame.f_globals | locals_of(frame)
 
 
 def variables() -> dict[str, Any]:
-    """Those of the three innermost functions, and the globals of the first."""
+    """Returns the variables of the three innermost functions, and the globals of the first."""
     if not (running := frames()[:3]):
         return {}
     own = [frame for frame in running if frame is running[0] or is_users_file(frame.f_code.co_filename)]
@@ -75,7 +78,7 @@ def _held_by(name: str, owner: Any, libraries: bool) -> Iterator[tuple[str, Any]
 
 
 def reachable(roots: Mapping[str, Any], *, libraries: bool = True) -> Iterator[tuple[str, Any]]:
-    """Objects by the names that lead to them, nearest first. An object may come under several names.
+    """Yields objects with the names that lead to them, nearest first. An object may come under several names.
 
     It goes a few levels deep, since asking the garbage collector would take longer than a restart does.
     """
@@ -90,7 +93,7 @@ def reachable(roots: Mapping[str, Any], *, libraries: bool = True) -> Iterator[t
 
 
 def parameter_names() -> dict[int, str]:
-    """What the script calls its parameters, by id."""
+    """Returns what the script calls its parameters, by id."""
     names: dict[int, str] = {}
     for name, value in reachable(variables(), libraries=False):
         if issubclass(type(value), nn.Module):

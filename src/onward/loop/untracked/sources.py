@@ -45,7 +45,7 @@ class Sources:
         """How the present pass found its source."""
 
     def discover(self, source: Any = None) -> None:
-        """For the start of an outermost loop. `source` is its argument, if it has one."""
+        """Finds the script's sources as an outermost loop starts. `source` is that loop's argument, if it has one."""
         tracked, stored = self._tracked, self._tracked.stored_ids()
         found = [
             (name, one) for name, one in script.reachable(script.variables(), libraries=False) if _may_be_a_source(one)
@@ -65,7 +65,7 @@ class Sources:
                 del tracked.attributes[name]
 
     def use(self, source: Any) -> None:
-        """For the start of a pass. From now on, changes to what it reads from are stored."""
+        """Begins to store the changes to what a pass over `source` reads from."""
         tracked = self._tracked
         opaque = {id(one.target): one for one in tracked.handlers.values() if type(one) is StateHandler}
         scan = AttributeScan((), 0, generators=False)
@@ -141,7 +141,7 @@ class Sources:
         self.opening = revive(opening)
 
     def contents(self, names: Any = None) -> dict[str, dict[str, str]]:
-        """Digests of the arrays and the lists of indices that the sources in use began with."""
+        """Returns digests of the arrays and the lists of indices that the sources in use began with."""
         tracked, found = self._tracked, {}
         for name in tracked.sources.keys() & (tracked.attributes if names is None else names):
             found[name] = {
@@ -154,7 +154,7 @@ class Sources:
         return found
 
     def unlike(self, stored: dict[str, dict[str, str]]) -> list[str]:
-        """Which of those are not what a checkpoint's were."""
+        """Returns the places whose `contents` are not what a checkpoint's were."""
         now = self.contents(stored)
         return [
             place for name in now for place, digest in now[name].items() if stored[name].get(place, digest) != digest
@@ -171,7 +171,7 @@ def _digests(changes: dict[str, Any]) -> dict[str, dict[Any, str]]:
 
 
 def _merged(before: dict[Any, Any], after: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, Any]:
-    """`now`, but for what has changed from `before` to `after`: an iterator that is running depends on that."""
+    """Returns `now` with what has changed from `before` to `after`, on which a running iterator depends."""
     unchanged = (None, None, None)
     moved = {route for route in before | after if before.get(route, unchanged)[2] != after.get(route, unchanged)[2]}
     kept = {route: change for route, change in now.items() if route not in moved}

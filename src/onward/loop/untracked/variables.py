@@ -46,7 +46,7 @@ def _kind_of_helper(value: Any) -> str:
 
 
 def covered_by(tracked: Tracked) -> IdentitySet:
-    """All that a checkpoint holds, by id: tracked objects, what is inside them, and the sources of data."""
+    """Returns all that a checkpoint holds, by id: tracked objects, what is inside them, and the sources of data."""
     roots = {name: handler.target for name, handler in tracked.handlers.items() if handler.kind != "module"}
     for handler in tracked.handlers.values():
         if isinstance(handler.target, Functions):
@@ -76,7 +76,7 @@ def _used_by(function: Any) -> dict[str, Any]:
 
 
 def helpers(tracked: Tracked) -> dict[str, Any]:
-    """Untracked optimizers of tracked parameters, schedulers and scalers, by names such as "the scheduler `decay`"."""
+    """Returns the untracked optimizers, schedulers and scalers, by names such as "the scheduler `decay`"."""
     targets = {id(handler.target) for handler in tracked.handlers.values()}
     named = [(name, one) for name, one in script.reachable(script.variables()) if id(one) not in targets]
     if not (others := [(name, one, kind) for name, one in named if (kind := _kind_of_helper(one))]):
@@ -97,7 +97,7 @@ def helpers(tracked: Tracked) -> dict[str, Any]:
 
 
 def everything(tracked: Tracked) -> dict[str, Any]:
-    """Also the models and generators that the script's variables name."""
+    """Returns the `helpers`, and the untracked models and generators that the script's variables name."""
     found = helpers(tracked)
     covered = covered_by(tracked).including(found.values())
     for name, one in script.variables().items():
@@ -127,7 +127,7 @@ class Variables:
     """Names the variables that a loop changes and trains on, as soon as it has changed them."""
 
     def __init__(self, tracked: Tracked, journal: Journal, is_run: Any) -> None:
-        """`is_run` tells the `Run` from other objects."""
+        """Watches nothing yet. `is_run` tells the `Run` from other objects."""
         self._tracked, self._journal, self._is_run = tracked, journal, is_run
         self._running: dict[str, _Running] = {}
         self._loops: dict[tuple[Any, int], liveness.Loop] = {}
@@ -143,7 +143,7 @@ class Variables:
         return id(value) in self._covered or self._is_run(value)
 
     def enter(self, level: str) -> None:
-        """For the first turn of the loop over "epochs", or over one pass's "batches"."""
+        """Reads the carried variables at the first turn of the loop over "epochs", or over one pass's "batches"."""
         self.leave(level)
         if not (frames := script.frames()):
             return
@@ -239,14 +239,14 @@ class Variables:
                 )
 
     def carried(self) -> dict[str, str]:
-        """A digest of each variable that a running loop carries and trains on."""
+        """Returns a digest of each variable that a running loop carries and trains on."""
         readings = (
             (name, self._read(name, one.variables(), one)) for one in self._running.values() for name in one.first
         )
         return {name: reading[0] for name, reading in readings if reading is not None}
 
     def digests(self) -> dict[str, str]:
-        """Of the variables that a resume must find as they are now. Nothing can vouch for an empty one."""
+        """Digests the variables that a resume must find as they are now. Nothing can vouch for an empty digest."""
         found = dict.fromkeys(self.found, "")
         for level, running in self._running.items():
             variables = running.variables()
@@ -261,7 +261,7 @@ class Variables:
         self._expected = dict(stored)
 
     def verify(self, step: int) -> None:
-        """For the first turn after a restore."""
+        """Compares the variables with the stored digests, at the first turn after a restore."""
         expected, self._expected = self._expected, {}
         now = {name: reading[0] for running in self._running.values() for name, reading in running.first.items()}
         if names := [name for name, digest in expected.items() if digest != now.get(name, digest or None)]:

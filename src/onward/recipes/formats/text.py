@@ -19,6 +19,7 @@ from typing import Any
 
 from onward import UsageError
 from onward.utils import units
+from onward.utils.encoding import detect
 
 BYTES = "bytes"
 """In place of an encoding: each byte is a character."""
@@ -27,13 +28,7 @@ LONGEST_LINE = 16_000_000
 
 _BLOCK = 1 << 22
 _HEAD = 1 << 16
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _SIGNATURES = {
     b"\x1f\x8b": "a gzip archive",
     b"PK\x03\x04": "a zip archive or an office document",
@@ -119,7 +114,7 @@ def is_litter(name: str) -> bool:
 
 
 def encoding_of(path: Path, given: str | None = None) -> str:
-    """Only what is certain is detected: a byte order mark, the zeros of UTF-16 and UTF-32, and valid UTF-8."""
+    """Returns the file's encoding, which is the `given` one unless it has a byte order mark. Refuses a binary file."""
     try:
         with open(path, "rb") as file:
             head = file.read(_HEAD)
@@ -127,27 +122,16 @@ def encoding_of(path: Path, given: str | None = None) -> str:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     if given == BYTES:
         return BYTES
-    if marked := next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None):
-        return marked
+    if (found := detect(head)) in _MARKED:
+        return found
     if kind := next((kind for signature, kind in _SIGNATURES.items() if head.startswith(signature)), None):
         raise NotText(f"{path} is {kind}, not text. Unpack or convert it first.")
-    wide = [
-        "utf-32-le",
-        "utf-32-be",
-        *sorted(("utf-16-le", "utf-16-be"), key=lambda e: -head.decode(e, "ignore").count(" ")),
-    ]
-    candidates = [given] if given else ["utf-8", *(wide if b"\0" in head else ())]
-    for encoding in candidates:
-        text = head[: len(head) // 4 * 4 or None].decode(encoding, "replace")
-        clean = len(_CONTROL.findall(text)) <= len(text) // 1000
-        plausible = (
-            encoding not in wide
-            or given
-            or ("\ufffd" not in text[:-1] and sum(map(text.count, " \n")) >= len(text) / 500)
-        )
-        if clean and plausible:
-            return encoding
-    raise NotText(f"{path} is binary, not text. Give a text file, or --encoding bytes to learn from its bytes.")
+    text = head[: len(head) // 4 * 4 or None].decode(given or found, "replace")
+    # An array of token ids is valid UTF-16 or UTF-32 too, but has no spaces.
+    wordless = not given and found != "utf-8" and sum(map(text.count, " \n")) < len(text) / 500
+    if wordless or len(_CONTROL.findall(text)) > len(text) // 1000:
+        raise NotText(f"{path} is binary, not text. Give a text file, or --encoding bytes to learn from its bytes.")
+    return given or found
 
 
 def read_pieces(path: Path, given: str | None = None, *, unify_newlines: bool = True) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What every adapter does, and the adapters for simple objects."""
+"""What every handler does, and the handlers for simple objects."""
 
 from __future__ import annotations
 
@@ -28,31 +28,34 @@ class StateHandler:
         self.target = target
 
     def state(self) -> Any:
-        """What `onward.load` returns. It may refer to live tensors."""
+        """Returns what `onward.load` gives for the object. It may refer to live tensors."""
         return Packer(type(self.target)).pack(self.target.state_dict())
 
     def notes(self) -> dict[str, Any]:
-        """What else an exact resume needs."""
+        """Returns what else an exact resume needs."""
         return {}
 
     def differences(self, state: Any, notes: dict[str, Any]) -> list[str]:
-        """Why the stored state does not fit."""
+        """Returns why the stored state does not fit."""
         return []
 
     def restore(self, state: Any, notes: dict[str, Any], edits: list[Edit], *, entering: bool) -> None:
-        """On `entering` the run, code that leads up to the checkpoint's place has yet to run again."""
+        """Loads the state, and appends to `edits`. On `entering` the run, the code up to its place has yet to run."""
         live = self.target.state_dict() if has_code(state) else None
         self.target.load_state_dict(Packer(type(self.target)).unpack(revive(state), live))
 
     def mark(self) -> Any:
-        """The small part of the state that the code at an epoch's head must see again. None if there is none."""
+        """Returns the small part of the state that the code at an epoch's head must see again.
+
+        None if there is none.
+        """
         return None
 
     def return_to(self, mark: Any, edits: list[Edit]) -> None:
         self.restore(mark, {}, edits, entering=False)
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
-        """Tensors that must stay finite, each with whether it is learnt, and so may not begin as NaN."""
+        """Yields the tensors that must stay finite, each with whether it is learnt and so may not begin as NaN."""
         return iter(())
 
     def close(self) -> None:
@@ -101,6 +104,8 @@ class EditableHandler(StateHandler):
 
 
 class StateBagHandler(StateHandler):
+    """Handles an `onward.State`."""
+
     kind = "state"
 
     def __init__(self, name: str, target: Any) -> None:
@@ -131,6 +136,8 @@ class StateBagHandler(StateHandler):
 
 
 class GeneratorHandler(StateHandler):
+    """Handles a random generator of Python, NumPy or torch."""
+
     kind = "generator"
 
     def state(self) -> Any:
@@ -146,6 +153,8 @@ class GeneratorHandler(StateHandler):
 
 
 class ScalerHandler(StateHandler):
+    """Handles a `GradScaler`."""
+
     kind = "scaler"
 
     def restore(self, state: Any, notes: dict[str, Any], edits: list[Edit], *, entering: bool) -> None:
@@ -154,6 +163,8 @@ class ScalerHandler(StateHandler):
 
 
 class TensorHandler(StateHandler):
+    """Handles a bare tensor."""
+
     kind = "tensor"
 
     def state(self) -> Any:

@@ -20,6 +20,8 @@ from onward.utils import digests, pytree
 
 
 class ModuleHandler(EditableHandler):
+    """Handles an `nn.Module`, with the flags and buffers that its state dict leaves out."""
+
     kind = "module"
     target: nn.Module
 
@@ -49,7 +51,7 @@ class ModuleHandler(EditableHandler):
         }
 
     def _buffers(self) -> dict[str, tuple[torch.Tensor, bool]]:
-        """Each buffer that has a value, and whether the state dict holds it."""
+        """Returns each buffer that has a value, and whether the state dict holds it."""
         return {
             key: (buffer, field not in owner._non_persistent_buffers_set)
             for key, (owner, field) in self.buffer_slots().items()
@@ -57,7 +59,7 @@ class ModuleHandler(EditableHandler):
         }
 
     def structure(self) -> dict[str, str]:
-        """For each layer, what a checkpoint cannot put back: its class, its parameters' shapes and its hooks."""
+        """Returns what a checkpoint cannot put back of each layer: its class, its parameters' shapes and its hooks."""
         found = {}
         for key, module in self.modules().items():
             parameters = [(name, one) for name, one in module._parameters.items() if one is not None]
@@ -131,7 +133,7 @@ class ModuleHandler(EditableHandler):
         return {key: layer for key, layer in self.modules().items() if "_initialize_hook" in vars(layer)}
 
     def _finish_lazy_layers(self, notes: dict[str, Any]) -> None:
-        """A lazy layer takes its real class at its first call. Loading its weights does not give it that."""
+        """Gives a loaded lazy layer the real class that its first call would have given it."""
         for key, layer in self._never_called().items():
             if key not in notes.get("never_called", [key]) and not layer.has_uninitialized_params():
                 for hook in ("_initialize_hook", "_load_hook"):
@@ -139,7 +141,7 @@ class ModuleHandler(EditableHandler):
                 layer.__class__ = layer.cls_to_become or type(layer)
 
     def _restore_buffers(self, state: Any, notes: dict[str, Any], edits: list[Edit]) -> None:
-        """Those that `load_state_dict` would miss or refuse: not persistent, resized, or made by a forward pass."""
+        """Restores the buffers that `load_state_dict` would miss or refuse: not persistent, resized, or new."""
         modules, slots = self.modules(), self.buffer_slots()
         for key in slots.keys() & notes.get("empty", ()):
             if key not in self._shapes:

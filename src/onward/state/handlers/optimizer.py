@@ -27,13 +27,15 @@ _MEMBERSHIP = ("params", "param_names")
 
 
 class OptimizerHandler(EditableHandler):
+    """Handles an optimizer, whose state it matches to parameters by their names."""
+
     kind = "optimizer"
     target: Optimizer
 
     def __init__(
         self, name: str, target: Optimizer, named: Callable[[], dict[str, torch.Tensor]], variables: Mapping[int, str]
     ) -> None:
-        """`variables` has, by id, what the script calls the parameters that no tracked object names."""
+        """Takes from `variables`, by id, what the script calls the parameters that no tracked object names."""
         super().__init__(name, target)
         self._named, self._variables = named, variables
         self.spent = False
@@ -79,7 +81,7 @@ class OptimizerHandler(EditableHandler):
         self._rename({before[id(one)]: names[id(one)] for one in held if id(one) in before})
 
     def _rename(self, new_names: Mapping[str, str]) -> None:
-        """Pruning or a parametrization gives a parameter another name, which does not make it a new one."""
+        """Follows a parameter to which pruning or a parametrization has given another name."""
         self.declared = {new_names.get(name, name): settings for name, settings in self.declared.items()}
         self._at_entry = {new_names.get(name, name) for name in self._at_entry}
         self._scripted = {new_names.get(name, name) for name in self._scripted}
@@ -102,7 +104,7 @@ class OptimizerHandler(EditableHandler):
         self._name_parameters()
 
     def _settings_of(self, group: Group) -> Group:
-        """A rate kept in a tensor is read as a number, and written back in place."""
+        """Returns a group's settings. A rate kept in a tensor is read as a number, and written back in place."""
         return {
             key: value.item() if _is_number(value) else self._packer.pack(pytree.clone(value))
             for key, value in group.items()
@@ -190,7 +192,7 @@ class OptimizerHandler(EditableHandler):
                     group[key] = value
 
     def _drop_later_members(self, stored: dict[str, int]) -> None:
-        """After a rollback, the loop will add them again."""
+        """Removes the parameters that were added after the checkpoint, since the loop will add them again."""
         late = self.declared.keys() - stored.keys() - self._scripted
         emptied = []
         for group in self.target.param_groups:
@@ -203,7 +205,7 @@ class OptimizerHandler(EditableHandler):
         self.declared = {name: settings for name, settings in self.declared.items() if name not in late}
 
     def _add_members(self, stored_groups: list[Group], added_mid_run: set[str]) -> None:
-        """The epoch whose head unfroze them does not run again."""
+        """Adds the parameters that an earlier epoch's head unfroze, since that does not run again."""
         for stored in stored_groups:
             missing = [n for n in stored["members"] if n in added_mid_run and n not in self.declared]
             missing = [name for name in missing if name in self._parameters]
@@ -223,7 +225,7 @@ class OptimizerHandler(EditableHandler):
             self.declared |= dict.fromkeys(missing, declared)
 
     def _forgive_adding_again(self) -> None:
-        """`if epoch >= 3 and not unfrozen:` adds the group once more after a resume, which torch refuses."""
+        """Lets `if epoch >= 3 and not unfrozen:` add its group once more after a resume, which torch refuses."""
         optimizer = self.target
 
         def add_param_group(group: Group) -> None:
@@ -273,12 +275,12 @@ class OptimizerHandler(EditableHandler):
         wrapped_optimizers.restore(optimizer, inside, self._parameters, unfit, self._packer)
 
     def _load_own(self, state: Any, *, copy: bool) -> None:
-        """Without `copy` the optimizer gets views of the checkpoint's file, which are replaced afterwards."""
+        """Loads a state dict. Without `copy` the optimizer gets views of the checkpoint's file, to be replaced."""
         live = self.target.state_dict() if has_code(state) else None
         self.target.load_state_dict(self._packer.unpack(revive(state) if copy else state, live))
 
     def _rearranged(self, state: Any, by_name: dict[str, Any], members: list[list[str]]) -> Any:
-        """A state in torch's layout, for the groups that the optimizer has now."""
+        """Returns a state in torch's layout, for the groups that the optimizer has now."""
         states, groups = {key: one for key, one in state["state"].items() if not isinstance(key, int)}, []
         count = itertools.count()
         for group, number in zip(self.target.param_groups, self.order, strict=True):
@@ -315,7 +317,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _states_by_name(state: Any, members: list[list[str]]) -> dict[str, Any] | None:
-    """Each parameter's state, or None if the state dict is not in torch's layout."""
+    """Returns each parameter's state, or None if the state dict is not in torch's layout."""
     groups = state.get("param_groups") if isinstance(state, dict) and isinstance(state.get("state"), dict) else None
     if not isinstance(groups, list) or [len(group.get("params", ())) for group in groups] != list(map(len, members)):
         return None

@@ -24,13 +24,13 @@ _LENGTHS = (".T_max", ".total_iters", ".total_steps", ".T_0", "._milestones")
 
 
 def inner_scheduler(target: Any) -> Any:
-    """Accelerate wraps a scheduler in an object that is not one."""
+    """Returns the scheduler inside Accelerate's wrapper, which is not one."""
     inner = getattr(target, "__dict__", {}).get("scheduler")
     return inner if isinstance(inner, LRScheduler) and not isinstance(target, LRScheduler) else target
 
 
 def is_scheduler(target: Any) -> bool:
-    """Whether it acts as one, as timm's do: it holds an optimizer and no model, and has a `step`."""
+    """Tells whether it acts as one, as timm's do: it holds an optimizer and no model, and has a `step`."""
     held = getattr(inner_scheduler(target), "__dict__", {})
     drives = isinstance(held.get("optimizer"), Optimizer) and hasattr(target, "step")
     alone = not hasattr(target, "param_groups") and not any(isinstance(one, torch.nn.Module) for one in held.values())
@@ -91,7 +91,7 @@ class SchedulerHandler(EditableHandler):
         self.target.load_state_dict(self._packer.unpack(revive(state), self.target.state_dict()))
 
     def _follow_anew(self, scheduler: LRScheduler, steps: int) -> None:
-        """Most schedules compute each rate from the last, so one that has reached 0 would stay there however long."""
+        """Works the rate out again from the first step, since a schedule that has reached 0 would stay there."""
         self._load(self.declared)
         self._set_rates(self._first_rates)
         with warnings.catch_warnings():
@@ -100,7 +100,7 @@ class SchedulerHandler(EditableHandler):
                 scheduler.step()
 
     def _follow_function(self, scheduler: Any, edits: list[Edit]) -> None:
-        """A LambdaLR's length is inside its function, where an edit shows only in the rate that it gives."""
+        """Takes a LambdaLR's rate from its function, where an edit shows only in the rate that it gives."""
         stored, groups = scheduler.get_last_lr(), self._groups()
         if len(groups) != len(scheduler.lr_lambdas) or any(float(rate) for rate in stored):
             return

@@ -21,7 +21,7 @@ from onward.utils import pytree
 
 
 def family(optimizer: Optimizer) -> dict[str, Optimizer]:
-    """The optimizer, under "", and all that it wraps, by the attributes that lead to them."""
+    """Returns the optimizer, under "", and all that it wraps, by the attributes that lead to them."""
     found, queue = {"": optimizer}, [("", optimizer)]
     for path, outer in queue:
         for name, value in vars(outer).items():
@@ -33,18 +33,18 @@ def family(optimizer: Optimizer) -> dict[str, Optimizer]:
 
 
 def is_stock(optimizer: Optimizer) -> bool:
-    """Whether it is one of torch's own, whose state dict is known to hold everything."""
+    """Tells whether it is one of torch's own, whose state dict is known to hold everything."""
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
 def partitions(optimizer: Any) -> int | None:
-    """Among how many ranks a ZeroRedundancyOptimizer shares out its state."""
+    """Returns among how many ranks a ZeroRedundancyOptimizer shares out its state."""
     module = sys.modules.get("torch.distributed.optim")
     return int(optimizer.world_size) if module and isinstance(optimizer, module.ZeroRedundancyOptimizer) else None
 
 
 def own_part(optimizer: Any) -> Any:
-    """ZeRO's state dict needs all ranks' states on one. Each rank stores its own instead."""
+    """Returns this rank's own optimizer under ZeRO, whose state dict would need all ranks' states on one."""
     return optimizer.optim if partitions(optimizer) else optimizer
 
 
@@ -104,7 +104,7 @@ def laid_out(state: Any, parameter: torch.Tensor) -> Any:
 
 
 def _exact(stored: Any, loaded: Any, device: torch.device, packer: Packer) -> Any:
-    """Loading picks the right devices, but casts tensors to the parameter's dtype and garbles strings."""
+    """Returns the stored value on the loaded one's device, since loading casts tensors and garbles strings."""
     if isinstance(stored, dict) and isinstance(loaded, dict) and not any(str(key)[:1] == "<" for key in stored):
         for key in loaded.keys() - stored.keys():
             del loaded[key]
@@ -126,7 +126,7 @@ def _exact(stored: Any, loaded: Any, device: torch.device, packer: Packer) -> An
 
 @contextmanager
 def keeping_identities(optimizer: Optimizer, declared: Iterable[Mapping[str, Any]]) -> Iterator[None]:
-    """Loading makes new lists and dicts. The old ones are filled instead, since wrappers and scripts share them."""
+    """Keeps the optimizer's lists and dicts through a load, since wrappers and scripts share them."""
     members = list(family(optimizer).values())
     before = [(vars(one).get("param_groups"), list(one.param_groups), vars(one).get("state")) for one in members]
     yield

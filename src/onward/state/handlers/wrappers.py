@@ -31,7 +31,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def is_compiled(value: object) -> bool:
-    """Whether it is a module or a function that torch.compile has been given."""
+    """Tells whether it is a module or a function that torch.compile has been given."""
     if isinstance(value, nn.Module):
         return any(_wrapped_child(type(one)) == "_orig_mod" or one._compiled_call_impl for one in value.modules())
     return type(value).__name__ == "function" and "_torchdynamo_orig_callable" in vars(value)
