@@ -193,3 +193,29 @@ def _timms_schedule(directory):
 
 def test_an_edited_rate_takes_effect_under_another_librarys_scheduler(tmp_path):
     Forked(_timms_schedule, tmp_path).ok()
+
+
+class KeyedById(torch.optim.SGD):
+    """Its own state is keyed by the parameters' addresses, as Magma's is."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, 0.05)
+        self._averages, self._seen = {}, set()
+
+    def step(self):
+        for one in self.param_groups[0]["params"]:
+            if id(one) in self._seen:
+                one.grad += self._averages[id(one)]["gradient"] / 2
+            self._averages[id(one)] = {"gradient": one.grad.clone()}
+            self._seen.add(id(one))
+        super().step()
+
+
+def test_state_that_is_keyed_by_a_parameters_id_follows_the_parameter(tmp_path):
+    models = []  # held, so that no later model gets the same addresses
+
+    def script(directory, stop):
+        models.append(model := small_model())
+        return fit(directory, model, optimizer=KeyedById(model.parameters()), stop=stop)
+
+    assert_resumes_exactly(tmp_path, script)

@@ -14,6 +14,7 @@ from torch.utils import data
 from training import assert_equal, crash_at, crashed, events, fixed_batches, small_model, status, told
 
 import onward
+from onward.distributed import comm, stragglers
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -21,8 +22,8 @@ pytestmark = pytest.mark.usefixtures("in_tmp_path")
 def _rank(function, rank, world, meeting, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=f"file://{meeting}/here", rank=rank, world_size=world)
-    onward.ranks.TICK = onward.stragglers.TICK = 0.25
-    onward.stragglers._DEADLOCK_AFTER, onward.stragglers._REPORT_AFTER = 1.5, 3.0
+    comm.TICK = stragglers.TICK = 0.25
+    stragglers._DEADLOCK_AFTER, stragglers._REPORT_AFTER = 1.5, 3.0
     function(rank, *arguments)
 
 

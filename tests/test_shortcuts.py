@@ -108,7 +108,7 @@ def test_a_snapshots_memory_is_used_again_and_a_worker_cannot_spoil_it():
 
 
 @pytest.mark.parametrize("place", [0, 2_500_000, -1])
-def test_a_nan_in_a_large_weight_is_seen_while_it_is_copied(tmp_path, place):
+def test_a_nan_in_a_large_weight_is_seen_before_it_is_saved(tmp_path, place):
     weight, struck = torch.zeros(5_000_001, requires_grad=True), False
     with onward.Run(tmp_path, {"weight": weight, "other": torch.ones(100_000)}, every=1, keep=9) as run:
         for _ in run.steps([0], 3):

@@ -17,6 +17,7 @@ from training import Noisy, assert_same_run, crash_at, crashed, events, quaranti
 import onward
 from onward.checkpoint import store
 from onward.state import serialization
+from onward.utils import pytree
 
 
 def failing_reads(monkeypatch, name, times):
@@ -86,7 +87,7 @@ def test_what_is_deleted_in_mid_run_is_put_back_with_a_message(tmp_path, loss):
     crashed(train, folder, dataset=dataset, in_body=both(at(6, remove), at(8, check), crash_at(9)))
     assert "while the run was up" in told(folder) and quarantined(folder) == [3, 17]
     train(folder, dataset=dataset)
-    assert onward.nested.same(onward.load(folder), onward.load(tmp_path / "calm")) and status(folder)["exact"]
+    assert pytree.same(onward.load(folder), onward.load(tmp_path / "calm")) and status(folder)["exact"]
 
 
 def test_a_folder_that_another_run_has_taken_is_left_alone(tmp_path):

@@ -339,3 +339,23 @@ def _under_accelerate(directory):
 def test_accelerates_loader_and_count_of_batches_resume_in_mid_accumulation(tmp_path):
     Forked(_under_accelerate, tmp_path).ok()
     assert "The accelerator `accelerator` (Accelerator) is not tracked" in told(tmp_path / "untracked")
+
+
+def test_settings_that_the_loop_and_its_dataset_both_read_are_not_named(tmp_path):
+    class Scaled(torch.utils.data.Dataset):
+        def __init__(self, settings):
+            self.settings = settings
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return torch.full([3], index * self.settings["scale"])
+
+    settings, model = {"scale": 0.5, "clip": 1.0}, torch.nn.Linear(3, 1)
+    loader, optimizer = torch.utils.data.DataLoader(Scaled(settings), 2), torch.optim.SGD(model.parameters(), 0.1)
+    with onward.Run(tmp_path, {"model": model, "optimizer": optimizer}) as run:
+        for _ in run.epochs(2):
+            for batch in run.batches(loader):
+                run.step(lambda one: model(one).sum(), batch, clip=settings.get("clip"))
+    assert status(tmp_path)["untracked"] == []

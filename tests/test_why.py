@@ -335,6 +335,7 @@ def test_the_story_of_a_run(tmp_path):
         "damaged",
         "crashed",
         "resumed",
+        "inexact",  # the second attempt has other data
         "quarantined",
         "quarantined",
     ]

@@ -68,10 +68,5 @@ class Snapshot:
         return self.manifest.step
 
     @property
-    def finite(self) -> set[Any]:
-        """The identities of the live tensors that need no second look for NaNs."""
-        return {identity for contents in self.files.values() for identity in contents.finite}
-
-    @property
     def byte_count(self) -> int:
         return sum(map(len, self.files.values()))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,8 +31,6 @@ class Contents:
     tensors: Sequence[torch.Tensor] = ()
     wait: Callable[[], None] = lambda: None
     """Returns once the tensors have arrived from their device."""
-    finite: Collection[Any] = ()
-    """The identities of the live tensors that were seen to be finite while they were copied here."""
 
     def __len__(self) -> int:
         return len(self.head) + sum(tensor.nbytes for tensor in self.tensors)

@@ -334,15 +334,12 @@ class Session:
         manager, step, asked = self.checkpoints, self.position.step, time.monotonic()
         self._heartbeat.beat(Activity.SAVING)
         manager.wait()
-        # A new snapshot displaces one that is unwritten. Otherwise the check can wait, and use what the copy saw.
-        if self._comm.any(manager.behind) and not self.health.check_weights(step):
+        started = time.monotonic()
+        if not self.health.check_weights(step):
             return
         manager.drop_unwritten()
-        started, live = time.monotonic(), self._comm.any(not manager.copy_fits(self.state.expected_bytes()))
-        snapshot = self.snapshot(reason, resumable=resumable, live=live)
-        if not self.health.check_weights(step, snapshot.finite):
-            return
-        self.submit(snapshot, time.monotonic() - started)
+        live = self._comm.any(not manager.copy_fits(self.state.expected_bytes()))
+        self.submit(self.snapshot(reason, resumable=resumable, live=live), time.monotonic() - started)
         if live:
             message = "Memory has no room for a copy of the state, so training waits while each checkpoint is written."
             self._journal.once("no room for a copy", "warning", message, step=step)

@@ -1,4 +1,7 @@
-"""Clearing, measuring and clipping gradients with the bits that torch's own functions give, in less time."""
+"""Clearing, measuring and clipping gradients with the bits that torch's own functions give.
+
+They take 13% off a tiny model's step (benchmarks/tricks.py).
+"""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from onward.context.run_context import RunContext
@@ -104,9 +104,9 @@ class HealthMonitor:
         onset = self.loss_stats[call].onset(step if since is None else since)
         self._on_divergence(Divergence(step, min(self._comm.all_gather(onset)), what))
 
-    def check_weights(self, step: int, finite: Collection[Any] = ()) -> bool:
+    def check_weights(self, step: int) -> bool:
         """Tells whether the weights are finite after `step` steps, and reports a divergence if not."""
-        by_rank = self._comm.all_gather(self._tracked.flaws(finite))
+        by_rank = self._comm.all_gather(self._tracked.flaws())
         flaws = {name: flaw for found in by_rank for name, flaw in found.items()}
         if not flaws:
             self._sound_at = step

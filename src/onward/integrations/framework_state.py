@@ -73,7 +73,7 @@ class FrameworkState:
         state, comm = self._capture(self._context), self._context.comm
         # A scheduler's best loss begins as infinite, so only the weights and the optimizers' state are checked.
         optimizers = state.get("optimizer") or state.get("trainer", {}).get("optimizer_states")
-        leaves = [*pytree.leaves(state["model"], "model"), *pytree.leaves(optimizers, "optimizer")]
+        leaves = [*state["model"].items(), *pytree.leaves(optimizers, "optimizer")]
         flaws = flaws_among((name, one) for name, one in leaves if isinstance(one, torch.Tensor))
         self._look_for_unstored(position.step)
         if bad := max(
@@ -107,7 +107,7 @@ class FrameworkState:
         """Notes how the model stands before training, to tell what becomes non-finite and what is not stored."""
         held = {id(one): one for one in [*model.parameters(), *model.buffers()]}
         self._watched = model, Attributes("model", model, lambda: AttributeScan(held)), _unsaved_buffers(model)
-        flaws = flaws_among(pytree.arrays(model.state_dict(), "model"))
+        flaws = flaws_among(item for item in model.state_dict().items() if isinstance(item[1], torch.Tensor))
         self._excused = {name: flaw for name, flaw in flaws.items() if flaw != "NaN"}
 
     def _look_for_unstored(self, step: int) -> None:

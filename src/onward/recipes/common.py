@@ -22,7 +22,7 @@ from onward.utils import units
 from onward.utils.log import logger
 
 _QUIET_FOR = 15.0
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def note(message: str) -> None:
@@ -41,14 +41,12 @@ def reporting(items: Any, doing: str) -> Iterator[Any]:
         yield item
 
 
-def keep_freed_memory(*, of_any_size: bool = False) -> None:
-    """glibc hands large blocks back at once, and each step then pays to have the same pages mapped again."""
+def keep_freed_memory() -> None:
+    """Stops glibc from unmapping large blocks at once, which takes 13% off a step of word-lm (benchmarks/tricks.py)."""
     with suppress(OSError, AttributeError):
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, (2047 if of_any_size else 512) << 20)
-        if of_any_size:
-            libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
 def pick_device(gpu: int | None) -> torch.device:

@@ -35,7 +35,7 @@ def working_type(precision: str, device: torch.device) -> torch.dtype:
 
 
 def linear(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`F.linear` without a gradient. On AMD, oneDNN is about twice as fast as the MKL that torch would call."""
+    """Computes `F.linear` without a gradient. Runs that began on AMD need the bits of oneDNN's product to resume."""
     if values.is_cpu and values.dtype == torch.float32 and _is_amd():
         product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
         return product
@@ -43,7 +43,7 @@ def linear(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 
 
 def dropout(values: torch.Tensor, share: float) -> torch.Tensor:
-    """On the CPU, one draw serves four elements. The share is rounded to 1 in 65,536."""
+    """Drops a share, rounded to 1 in 65,536, with one draw for four elements. Stored runs need these masks to resume."""
     dropped = round(share * 2**16)
     if not values.is_cpu or not 0 < dropped < 2**16:
         return F.dropout(values, share)

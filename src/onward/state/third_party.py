@@ -26,6 +26,7 @@ from onward.state import rng
 from onward.utils import pytree
 
 _LIVE, _INSTANCE, _GENERATOR, _PARAMETER = "<live object>", "<instance>", "<generator>", "<parameter>"
+_PARAMETER_ID = "<id of parameter>"
 _DEEPEST = 100
 
 
@@ -68,6 +69,8 @@ class Packer:
 
     def pack(self, value: Any, depth: int = 0) -> Any:
         """Makes a state storable. What is still not is left as it is, for the encoder to name."""
+        if type(value) is int or (type(value) is set and not self._names.keys().isdisjoint(value)):
+            return self._pack_key(value)
         if type(value) in pytree.ATOMS or isinstance(value, torch.Tensor | np.ndarray) or depth > _DEEPEST:
             return value
         if isinstance(value, Mapping):
@@ -91,7 +94,18 @@ class Packer:
         return value
 
     def _pack_key(self, key: Any) -> Any:
+        """Names a parameter, or its `id`, which is another number in the next process."""
+        if type(key) in (tuple, set):
+            return type(key)(map(self._pack_key, key))
+        if type(key) is int and key in self._names:
+            return _PARAMETER_ID, self._names[key]
         return (_PARAMETER, self._names[id(key)]) if id(key) in self._names else key
+
+    def _unpack_key(self, key: Any) -> Any:
+        if type(key) is tuple and _is_reference(key):
+            parameter = self.parameters.get(key[1])
+            return key if parameter is None else parameter if key[0] == _PARAMETER else id(parameter)
+        return type(key)(map(self._unpack_key, key)) if type(key) in (tuple, set) else key
 
     def unpack(self, state: Any, live: Any = None) -> Any:
         """Inverts `pack`, and takes the code from `live`, the object's present state."""
@@ -105,19 +119,15 @@ class Packer:
             return self._instance(state, live)
         if isinstance(state, dict):
             known = live if isinstance(live, Mapping) else {}
-            items = {key: self.unpack(item, known.get(key)) for key, item in self._with_live_keys(state).items()}
+            items = {(own := self._unpack_key(key)): self.unpack(item, known.get(own)) for key, item in state.items()}
             return pytree.mapping_like(state, items) if items.keys() == state.keys() else items
+        if type(state) is set or (type(state) is tuple and _is_reference(state)):
+            return self._unpack_key(state)
         if isinstance(state, list | tuple | deque):
             others = live if isinstance(live, list | tuple | deque) else ()
             parts = [self.unpack(item, others[n] if n < len(others) else None) for n, item in enumerate(state)]
             return pytree.sequence_like(state, parts)
         return state
-
-    def _with_live_keys(self, state: dict[Any, Any]) -> dict[Any, Any]:
-        return {
-            self.parameters.get(key[1], key) if type(key) is tuple and key[:1] == (_PARAMETER,) else key: item
-            for key, item in state.items()
-        }
 
     def _instance(self, state: dict[str, Any], live: Any) -> Any:
         kind = imported_class(state[_INSTANCE])
@@ -131,6 +141,10 @@ class Packer:
         instance = live if type(live) is kind and not dataclasses.is_dataclass(kind) else object.__new__(kind)
         vars(instance).update(self.unpack(state["fields"], getattr(live, "__dict__", None)))
         return instance
+
+
+def _is_reference(key: tuple[Any, ...]) -> bool:
+    return len(key) == 2 and type(key[0]) is str and key[0] in (_PARAMETER, _PARAMETER_ID)
 
 
 def _generator(state: dict[str, Any], live: Any) -> Any:

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from onward.errors import UsageError
-from onward.state import State, rng, serialization
+from onward.state import State, rng
 from onward.state.attribute_scan import AttributeScan
 from onward.state.attributes import Attributes, Changes
 from onward.state.edits import Edit
@@ -77,23 +77,18 @@ def flaw_of(tensor: torch.Tensor) -> str:
     return "NaN" if any(one.isnan().any() for one in parts) else "infinite" * any(one.isinf().any() for one in parts)
 
 
-def flaws_among(named: Iterable[tuple[str, torch.Tensor]], finite: Collection[Any] = ()) -> dict[str, str]:
-    """Returns the tensors that are not finite, and how. `finite` has the identities of some that need no look."""
+def flaws_among(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, str]:
+    """Returns the tensors that are not finite, and how."""
     parts = [
         (name, part)
         for name, tensor in named
         if not is_lazy(tensor)
         for part in pytree.plain_tensors(tensor)
-        if (part.is_floating_point() or part.is_complex()) and not (finite and _is_among(part, finite))
+        if part.is_floating_point() or part.is_complex()
     ]
     totals = sums([part for _, part in parts])
     suspects = (named_part for named_part, total in zip(parts, totals, strict=True) if not math.isfinite(total))
     return {name: flaw for name, part in suspects if (flaw := flaw_of(part))}
-
-
-def _is_among(tensor: torch.Tensor, identities: Collection[Any]) -> bool:
-    ordinary = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return ordinary and serialization.identity(tensor) in identities
 
 
 def address(tensor: torch.Tensor) -> int:
@@ -342,10 +337,10 @@ class Tracked:
     def _weights(self) -> list[tuple[str, torch.Tensor, bool]]:
         return [weight for handler in self.handlers.values() for weight in handler.weights()]
 
-    def flaws(self, finite: Collection[Any] = ()) -> dict[str, str]:
-        """Returns the weights, buffers and optimizer state that are not finite, less the identities in `finite`."""
+    def flaws(self) -> dict[str, str]:
+        """Returns the weights, buffers and optimizer state that are not finite, by name."""
         self.excuse_new_buffers()
-        found = flaws_among(((name, tensor) for name, tensor, _ in self._weights()), finite)
+        found = flaws_among((name, tensor) for name, tensor, _ in self._weights())
         return {name: flaw for name, flaw in found.items() if self.excused.get(name) not in (flaw, "NaN")}
 
     def excuse_new_buffers(self) -> None:

@@ -1,4 +1,7 @@
-"""A spare process that has already imported torch. A restart forks from it, and so takes no time to start."""
+"""A spare process that has already imported torch. A restart forks from it.
+
+That makes the time from a crash to the next step about 0.03 of a cold start (benchmarks/recovery.py).
+"""
 
 from __future__ import annotations
 

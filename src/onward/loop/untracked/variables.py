@@ -176,13 +176,15 @@ class Variables:
         running = self._running.pop(level, None)
         self._optimizers = [one for one in self._optimizers if one[0] is not running]
 
-    def _read(self, name: str, variables: dict[str, Any], running: _Running) -> tuple[str, Any] | None:
+    def _read(
+        self, name: str, variables: dict[str, Any], running: _Running, *, as_data: bool = False
+    ) -> tuple[str, Any] | None:
         value = liveness.resolve(name, variables, self._is_trained)
         if value is MISSING or name.partition(".")[0] in self._named_by_functions or _kind_of_helper(value):
             return None
         if isinstance(value, MethodType):
             return None
-        if type(value) not in pytree.ATOMS and self._is_trained(value):
+        if not as_data and type(value) not in pytree.ATOMS and self._is_trained(value):
             return _STORED, value
         scan = AttributeScan(running.covered, _READ_IN_A_VARIABLE, any_object=True)
         if (seen := scan.read(value)) is None:
@@ -205,7 +207,7 @@ class Variables:
             variables, changed = running.variables(), set()
             for name in running.first.keys() - self.found:
                 digest, value = running.first[name]
-                now = self._read(name, variables, running)
+                now = self._read(name, variables, running, as_data=value is None)  # a dataset may hold it too
                 read_on = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
                 if now is not None and (now[1] is not value or (now[0] != _STORED and (now[0] != digest or read_on))):
                     changed.add(name)

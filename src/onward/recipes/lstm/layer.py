@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 
 from onward.recipes.lstm import building
-from onward.utils import hugepages
 
 State = tuple[torch.Tensor, torch.Tensor]
 
@@ -24,7 +23,7 @@ def _struct(*fields: torch.Tensor | int | None) -> Any:
 def _floats(need: str, layer: Any) -> torch.Tensor:
     count = getattr(building.library(), f"{need}_floats")
     count.restype = ctypes.c_int64
-    return hugepages.empty(count(layer), torch.float32)
+    return torch.empty(count(layer), dtype=torch.float32, device="cpu")
 
 
 def _described(starts: Any, *arrays: Any) -> Any:

@@ -15,7 +15,6 @@ from onward.recipes.common import (
     earlier_attempt,
     init_distributed,
     introduce,
-    keep_freed_memory,
     note,
     pick_device,
     run_directory,
@@ -104,7 +103,6 @@ def _train(options: Train, found: data.Data, viewer: Viewer, device: torch.devic
     )
     augment = transforms.jittered if found.kind == "imagenet" else transforms.shifted
 
-    keep_freed_memory(of_any_size=True)
     onward.seed(options.seed + dist_env.rank)  # DDP copies the first rank's weights; augmentation should differ
     stored_type = torch.float64 if options.precision == "double" else torch.float32
     half = torch.float16 if on_gpu else torch.bfloat16
