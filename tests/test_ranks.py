@@ -15,6 +15,7 @@ from training import assert_equal, crash_at, crashed, events, fixed_batches, sma
 
 import onward
 from onward.distributed import comm, stragglers
+from onward.utils import digests
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -78,7 +79,7 @@ def _wrapped_shards(rank):
         for scale in (1.0, 0.0):
             with onward.Run(name, tracked := weights(wrap, scale)) as run:
                 list(run.steps([0], 1))
-        assert onward.digests.of(tracked) == onward.digests.of(weights(wrap, 1.0))
+        assert digests.of(tracked) == digests.of(weights(wrap, 1.0))
 
 
 def test_sharded_subclasses_of_one_shape_are_each_stored():

@@ -43,7 +43,7 @@ def linear(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 
 
 def dropout(values: torch.Tensor, share: float) -> torch.Tensor:
-    """Drops a share, rounded to 1 in 65,536, with one draw for four elements. Stored runs need these masks to resume."""
+    """Drops a share, rounded to 1 in 65,536, with one draw for four elements. Stored runs need these masks."""
     dropped = round(share * 2**16)
     if not values.is_cpu or not 0 < dropped < 2**16:
         return F.dropout(values, share)
