@@ -16,6 +16,7 @@ import onward
 from onward.checkpoint.save_policy import SaveReason
 from onward.context.run_context import RunContext
 from onward.context.settings import Settings
+from onward.core.run_state import TrainingState
 from onward.core.session import Phase, Session
 from onward.data.cursor import DataCursor, LoadedBatch, LoaderContext
 from onward.distributed.comm import Communicator
@@ -24,17 +25,11 @@ from onward.rundir.quarantine import SampleId
 from onward.state.tracked import Tracked
 
 
-class Weights:
+class Weights(TrainingState):
     replicated = compiled = False
 
     def __init__(self, tracked):
         self.tracked = tracked
-
-    def expected_bytes(self):
-        return 0
-
-    def start(self):
-        return {}
 
     def check(self, stored):
         return False

@@ -57,30 +57,12 @@ def blocks(tensors: Mapping[str, torch.Tensor]) -> Contents:
     return Contents(len(text).to_bytes(8, "little") + text, data)
 
 
-def _batched(views: Iterable[memoryview]) -> Iterator[memoryview]:
-    """Joins small tensors and cuts large ones: each system call costs the trainer a hand-over of the GIL."""
-    small = bytearray()
-    for view in views:
-        if len(view) < _BLOCK // 16:
-            small += view
-            if len(small) < _BLOCK:
-                continue
-            view = view[:0]
-        if small:
-            yield memoryview(small)
-            small = bytearray()
-        for start in range(0, len(view), _BLOCK):
-            yield view[start : start + _BLOCK]
-    if small:
-        yield memoryview(small)
-
-
 def write_synced(path: Path, views: Iterable[memoryview], progress: Callable[[], None] = lambda: None) -> FileEntry:
-    """Returns the file's entry for a manifest."""
+    """Writes and syncs a file, calls `progress` after each block, and returns the file's entry for a manifest."""
     digest, length = xxhash.xxh3_128(), 0
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     try:
-        for block in _batched(views):
+        for block in (view[start : start + _BLOCK] for view in views for start in range(0, len(view), _BLOCK)):
             digest.update(block)
             length += len(block)
             while block:  # a short write is not an error, but the next one may be

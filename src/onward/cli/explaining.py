@@ -4,7 +4,6 @@ import io
 import json
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +14,7 @@ from onward.errors import UsageError
 from onward.explain import status as explain
 from onward.rundir.layout import Folder
 from onward.utils import units
+from onward.utils.atomic_write import replacing
 from onward.utils.log import say
 
 
@@ -56,15 +56,8 @@ def why(
 
 
 def _write(out: Path, text: str) -> None:
-    draft = out.with_name(f".{out.name}.partial")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out, advice="Choose another place.") as (draft,):
         draft.write_text(text, "utf-8", "replace")
-        draft.replace(out)
-    except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
-        raise UsageError(f"{out} cannot be written: {error.strerror}. Choose another place.") from None
     say(f"Wrote {out} ({units.size(out.stat().st_size)}).")
 
 

@@ -95,18 +95,12 @@ def _prune(folder: Folder, keep: int) -> None:
             raise UsageError(f"{folder.path} has no whole checkpoint, so nothing is pruned.")
         held = [retention.Retained.of(checkpoint_index.Manifest.from_dict(row)) for row in whole]
         surplus = [whole[index] for index in retention.surplus(held, keep)]
-        doomed = [Path(row["path"]) for row in rows if row["damage"] or row in surplus]
-        doomed = [
-            path
-            for path in doomed
-            if path.parent in [checkpoint_dir.absolute() for checkpoint_dir in folder.own_checkpoint_dirs()]
-        ]
-        for path in doomed:
+        own = [one.absolute() for one in folder.own_checkpoint_dirs()]
+        paths = [Path(row["path"]) for row in rows if row["damage"] or row in surplus]
+        for path in (doomed := [path for path in paths if path.parent in own]):
             checkpoint_index.remove(path)
-        for checkpoint_dir in folder.own_checkpoint_dirs():
-            checkpoint_index.sweep(
-                checkpoint_dir, checkpoint_index.DAMAGED, checkpoint_index.PARTIAL, checkpoint_index.TRASH
-            )
+        for one in own:
+            checkpoint_index.sweep(one, checkpoint_index.DAMAGED, checkpoint_index.PARTIAL, checkpoint_index.TRASH)
         say(f"Removed {units.count(len(doomed), 'checkpoint')}.")
 
 

@@ -93,9 +93,11 @@ class TrainingState(Protocol):
 
     def expected_bytes(self) -> int:
         """Returns about how large a checkpoint will be."""
+        return 0
 
     def start(self) -> dict[str, Any]:
         """Prepares a new run, and returns more keys for its "started" event."""
+        return {}
 
     def check(self, stored: LoadedCheckpoint) -> bool:
         """Halts if the checkpoint does not fit, and changes nothing. Returns whether a change was accepted."""
@@ -111,3 +113,4 @@ class TrainingState(Protocol):
 
     def untracked_digests(self) -> dict[str, str]:
         """Returns a digest of each variable that the loop trains on, for a drill to compare."""
+        return {}

@@ -17,6 +17,7 @@ import xxhash
 from torch.utils.data import ConcatDataset, Subset
 
 from onward.rundir.quarantine import SampleId
+from onward.state.attribute_scan import closure_of
 from onward.state.rng import GENERATOR_TYPES, is_global
 
 _DEEPEST, _MOST_OBJECTS, _WIDEST = 7, 5000, 256
@@ -149,11 +150,7 @@ def _children(value: Any) -> Iterator[Any]:
         if len(value) <= _WIDEST:
             yield from value.values() if isinstance(value, dict) else value
     elif isinstance(value, types.FunctionType):
-        for cell in value.__closure__ or ():
-            try:
-                yield cell.cell_contents
-            except ValueError:  # not assigned yet
-                continue
+        yield from closure_of(value).values()
         if not (value.__module__ or "").startswith(("torch.", "numpy.")):
             yield from (value.__globals__[name] for name in _names_in(value.__code__) if name in value.__globals__)
     elif isinstance(value, types.MethodType | types.BuiltinMethodType):

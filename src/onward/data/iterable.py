@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -33,12 +34,12 @@ class IterableCursor(DataCursor):
         self._dataset: Any = source if loader is None else loader.dataset
         self.source_id = f"{part}:stream"
         self.length = inspection.length_of(source)
-        self._reader = StreamReader(self._dataset, self._seed, context.comm.rank)
+        shards = 0 if loader is None else context.memory.setdefault(f"lanes {part}", loader.num_workers)
+        as_opened = nullcontext if shards else context.source.as_opened
+        self._reader = StreamReader(self._dataset, self._seed, context.comm.rank, shards, as_opened=as_opened)
         if loader is not None:
-            shards = context.memory.setdefault(f"lanes {part}", loader.num_workers)
             self._reader = replace(
                 self._reader,
-                shards=shards,
                 batch_size=loader.batch_size,
                 drop_last=loader.drop_last,
                 collate=loader.collate_fn,
@@ -51,8 +52,6 @@ class IterableCursor(DataCursor):
                     "with an iterable dataset, their number decides the batches."
                 )
                 context.journal.once("lanes", "notice", message)
-        if not self._reader.shards:
-            self._reader.as_opened = context.source.as_opened
         inspection.set_epoch(self._dataset, epoch)
         count = max(1, self._reader.shards)
         self._places: list[dict[str, Any]] = [

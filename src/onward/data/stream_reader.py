@@ -184,7 +184,7 @@ class StreamReader:
         try:
             with as_worker(shard.identity) if shard.identity else nullcontext():
                 if request.start is not None:
-                    self._wind(shard, request, request.start, note)
+                    self._seek(shard, request, request.start, note)
                 samples, places, dropped = self._pull(shard, request.shard, note)
             over = not samples or (self.drop_last and shard.ended)
             left = self._left(shard) if self.persistent and (over or shard.ended or not request.number) else None
@@ -242,7 +242,7 @@ class StreamReader:
         generators = [rng.state_of(generator) for generator in shard.generators]
         return {"dataset": pytree.clone(shard.dataset.state_dict()), "generators": generators}
 
-    def _wind(self, shard: _Shard, request: ShardRequest, start: Start, note: Callable[[int], None]) -> None:
+    def _seek(self, shard: _Shard, request: ShardRequest, start: Start, note: Callable[[int], None]) -> None:
         """Takes the shard to the batch that is asked for: by the dataset's state if that is whole, else by replay."""
         used, shard.touched, shard.differs = shard.touched, True, False
         if start.in_place and start.state is None:
@@ -294,17 +294,17 @@ class StreamReader:
 
         def read_on(state: Any, batches: int, records: int) -> list[str]:
             dataset = _copy_to_try(shard.dataset)
-            passes, found = _Shard(dataset, None, inspection.generators_in(dataset), None), []
+            probe, found = _Shard(dataset, None, inspection.generators_in(dataset), None), []
             try:
                 if state is None:
                     dataset.load_state_dict(pytree.clone(start.first))
-                self._begin(passes, request.shard, start, state, batches, records)
-                while passes.number < request.number + count and not passes.ended:
-                    found.append(digests.of(self._pull(passes, request.shard, lambda _: note(NO_SLOT))[0]))
-                    if passes.number == request.number:
-                        found = [] if start.sample_digest in ("", passes.sample_digest) else ["another batch"]
+                self._begin(probe, request.shard, start, state, batches, records)
+                while probe.number < request.number + count and not probe.ended:
+                    found.append(digests.of(self._pull(probe, request.shard, lambda _: note(NO_SLOT))[0]))
+                    if probe.number == request.number:
+                        found = [] if start.sample_digest in ("", probe.sample_digest) else ["another batch"]
             except Exception as error:  # the real read will meet it too
-                found.append(type(error).__name__ + " before" * (passes.number < request.number))
+                found.append(type(error).__name__ + " before" * (probe.number < request.number))
             return found
 
         return read_on(start.earlier[0], request.number - 1, start.earlier[1]) == read_on(
@@ -319,7 +319,7 @@ class StreamReader:
         dropped: list[Any] = []
         wanted, in_a_row = self.batch_size or 1, 0
         # A generator that has raised is over; an iterator class can go on.
-        forgiving = shard.number in shard.skips_errors and not inspect.isgenerator(shard.samples)
+        skips_errors = shard.number in shard.skips_errors and not inspect.isgenerator(shard.samples)
         while not shard.ended and (len(samples) + len(dropped) < wanted or in_a_row):
             note(shard.read)
             shard.read += 1
@@ -331,23 +331,23 @@ class StreamReader:
                 shard.ended = True
             except Exception as error:
                 in_a_row += 1
-                if not forgiving or in_a_row > _MOST_FAILURES_IN_A_ROW:
+                if not skips_errors or in_a_row > _MOST_FAILURES_IN_A_ROW:
                     raise
                 dropped.append((shard.read - 1, f"cannot be loaded: {one_line(error).rstrip('.')}"))
         shard.number, shard.sample_digest = shard.number + 1, _sample_digest(samples[:1])
         return samples, places, dropped
 
     def _collated(
-        self, samples: list[Any], places: list[int], dropped: list[Any], request: ShardRequest, forgiving: bool
+        self, samples: list[Any], places: list[int], dropped: list[Any], request: ShardRequest, skips_errors: bool
     ) -> Any:
         if self.collate is None:
             return samples[0]
         if self._collate_generators is None:
             self._collate_generators = inspection.generators_in(self.collate)
-        if self.batch_size is not None and forgiving:
-            find_uncollatable = collation.find_uncollatable(samples, [], self.collate)
-            for slot in sorted(find_uncollatable, reverse=True) if len(find_uncollatable) < len(samples) else ():
-                dropped.append((places.pop(slot), find_uncollatable[slot].reason))
+        if self.batch_size is not None and skips_errors:
+            odd = collation.find_uncollatable(samples, [], self.collate)
+            for slot in sorted(odd, reverse=True) if len(odd) < len(samples) else ():
+                dropped.append((places.pop(slot), odd[slot].reason))
                 del samples[slot]
         with rng.Preserved(self._collate_generators) if self._collate_generators else nullcontext():
             rng.reseed(self._collate_generators, rng.derive(self.seed, self.rank, request.shard, request.number))

@@ -10,11 +10,12 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from onward.state.attribute_scan import Attribute, Route, ValueKind, spell
+from onward.state.attribute_scan import Attribute, ValueKind, spell
 from onward.state.attributes import copy_of
 from onward.state.handlers.lazy import LazyLayer
 from onward.state.tracked import Tracked, flaw_of
 from onward.utils import digests, pytree
+from onward.utils.pytree import Route
 
 _COPIED_IN_AN_AUDIT = 1 << 30
 """Beyond so many bytes, an audit takes a parameter's digest, which shows a change but cannot undo it."""

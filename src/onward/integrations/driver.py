@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import fields, replace
 from typing import Any
 
@@ -30,16 +29,13 @@ class FrameworkDriver:
 
     def __init__(self, settings: Settings, capture: Callable[[RunContext], dict[str, Any]]) -> None:
         self.context = context = RunContext(settings, Tracked({}))
-        with ExitStack() as on_failure:
-            on_failure.push(context.exit_stack)
-            self.state = FrameworkState(context, capture)
-            self.session = session = Session(context, self.state)
-            session.start()
-            if session.pending is None:
-                session.request_save(SaveReason.START)
-            else:
-                session.arrive()  # the framework finds its own place
-            on_failure.pop_all()
+        self.state = FrameworkState(context, capture)
+        self.session = session = Session(context, self.state)
+        session.start()
+        if session.pending is None:
+            session.request_save(SaveReason.START)
+        else:
+            session.arrive()  # the framework finds its own place
         changed = [one.name for one in fields(settings.policy) if getattr(settings.policy, one.name) != one.default]
         if ignored := [f"{name}=..." for name in changed if name not in _USED_OF_POLICY]:
             message = (

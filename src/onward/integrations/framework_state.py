@@ -9,7 +9,7 @@ import torch
 
 from onward.checkpoint.loading import LoadedCheckpoint
 from onward.context.run_context import RunContext
-from onward.core.run_state import LoopPosition
+from onward.core.run_state import LoopPosition, TrainingState
 from onward.errors import Halt, UsageError
 from onward.state.attribute_scan import AttributeScan, spell
 from onward.state.attributes import Attributes
@@ -18,7 +18,7 @@ from onward.state.tracked import flaws_among
 from onward.utils import digests, pytree, units
 
 
-class FrameworkState:
+class FrameworkState(TrainingState):
     """The `TrainingState` of Lightning or the `Trainer`. The ranks must hold the same weights.
 
     The arguments are those of `FrameworkDriver`.
@@ -38,15 +38,6 @@ class FrameworkState:
         self._excused: dict[str, str] = {}
         self._unstored: list[str] = []
         self._rates: list[float] = []
-
-    def expected_bytes(self) -> int:
-        return 0
-
-    def start(self) -> dict[str, Any]:
-        return {}
-
-    def untracked_digests(self) -> dict[str, str]:
-        return {}
 
     def check(self, stored: LoadedCheckpoint) -> bool:
         if (stored.state["config"] or {}).get("trainer") != self.framework:

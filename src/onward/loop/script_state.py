@@ -10,7 +10,7 @@ import torch
 
 from onward.checkpoint.loading import LoadedCheckpoint
 from onward.context.run_context import RunContext
-from onward.core.run_state import LoopPosition
+from onward.core.run_state import LoopPosition, TrainingState
 from onward.data.cursor import LoaderContext
 from onward.data.sources import PLAIN_TORCHDATA
 from onward.errors import UsageError
@@ -42,7 +42,7 @@ class LoopState(Schema):
         return cls.from_dict(stored.state["run"])
 
 
-class ScriptState:
+class ScriptState(TrainingState):
     """The `TrainingState` of a `Run`: the tracked objects, and the marks that let code between loops run again.
 
     Args:

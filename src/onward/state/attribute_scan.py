@@ -26,8 +26,8 @@ from onward.state import State, rng
 from onward.state.handlers.wrappers import unwrapped
 from onward.state.third_party import package_of
 from onward.utils import digests, pytree
+from onward.utils.pytree import Route
 
-Route = tuple[Any, ...]
 SOURCES = (DataLoader, Dataset, Sampler)
 _DEEPEST, _WIDEST, _MOST_ITEMS, _MOST_ATOMS = 8, 256, 10_000, 1_000_000
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict, Counter, torch.Size)
@@ -73,8 +73,7 @@ def is_users_file(path: str | None) -> bool:
     return not path or not (path.startswith(_INSTALLED) or "site-packages" in path or "dist-packages" in path)
 
 
-def _cached(question: Callable[[type], bool]) -> Callable[[type], bool]:
-    return functools.cache(question)
+_cached: Callable[[Callable[[type], bool]], Callable[[type], bool]] = functools.cache
 
 
 @_cached
@@ -89,7 +88,7 @@ def _is_torchs(kind: type) -> bool:
     return all(package_of(base) in ("torch", "builtins", "typing", "abc") for base in kind.__mro__)
 
 
-def _shards(kind: type) -> bool:
+def _is_accelerate_loader(kind: type) -> bool:
     return kind.__module__ == "accelerate.data_loader"
 
 
@@ -169,7 +168,11 @@ class AttributeScan:
         kind = type(value)
         if kind in _CONTAINERS:
             return len(value) <= _WIDEST
-        if issubclass(kind, (nn.Module, Optimizer, *SOURCES, *_BAGS)) or is_users_class(kind) or _shards(kind):
+        if (
+            issubclass(kind, (nn.Module, Optimizer, *SOURCES, *_BAGS))
+            or is_users_class(kind)
+            or _is_accelerate_loader(kind)
+        ):
             return True
         if (package := package_of(kind)) in sys.stdlib_module_names or package in _CLOSED:
             return False

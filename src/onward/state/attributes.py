@@ -19,10 +19,11 @@ import torch
 from torch import nn
 
 from onward.state import rng
-from onward.state.attribute_scan import Attribute, AttributeScan, Route, ValueKind, attributes_of, spell
+from onward.state.attribute_scan import Attribute, AttributeScan, ValueKind, attributes_of, spell
 from onward.state.handlers.wrappers import unwrapped
 from onward.state.serialization import revive
 from onward.utils import digests, pytree
+from onward.utils.pytree import Route
 
 Changes = dict[Route, tuple[str, Any, str]]
 """For each place: how it changed, the new value, and that value's digest."""

@@ -18,6 +18,7 @@ import torch
 from onward.errors import UsageError
 from onward.state import sharding, third_party
 from onward.utils import pytree
+from onward.utils.pytree import Route
 
 DTYPE_CODES = {
     torch.float64: "F64",
@@ -44,8 +45,6 @@ HOW_TO_TRACK = (
     "Track an object under a name of its own if it has a state_dict. If not, track two functions, as in "
     "dict(env=(get_state, set_state)): the first returns its state as plain data, and the second puts that back."
 )
-
-Route = tuple[Any, ...]
 
 
 def spell(route: Route) -> str:
