@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import random
 import types
 
@@ -312,3 +313,37 @@ def test_a_recurrent_state_in_an_object_is_named_and_one_in_a_dict_is_not(tmp_pa
     model = small_model()
     fit(tmp_path, model, body=lambda run: setattr(model, "carry", kind(h=torch.rand(3))))
     assert status(tmp_path)["untracked"] == ([] if kind is dict else ["model.carry"])
+
+
+@dataclasses.dataclass(slots=True)
+class Gain:
+    value: float = 1.0
+
+
+def _in_slots(run, model, optimizer):
+    model.gain.value *= 0.9
+    model[0].weight.data *= model.gain.value
+
+
+def _on_a_parameter(run, model, optimizer):
+    weight = model[0].weight
+    weight.real_valued = getattr(weight, "real_valued", 0) + weight.data
+    weight.data.copy_(weight.real_valued.tanh())
+
+
+def _hooks(run, model, optimizer):
+    if run.position.epoch == 1:
+        model[0].weight.register_hook(lambda gradient: gradient * torch.arange(6))
+        optimizer.register_step_post_hook(lambda *_: model[0].weight.data.mul_(0.9) is None)
+
+
+@pytest.mark.parametrize(("place", "change"), [("body", _in_slots), ("body", _on_a_parameter), ("head", _hooks)])
+def test_slots_a_parameters_attributes_and_hooks_on_tensors_and_optimizers_come_back(tmp_path, place, change):
+    def script(directory, stop):
+        model = small_model()
+        model.gain, optimizer = Gain(), torch.optim.SGD(model.parameters(), 0.05)
+        return fit(
+            directory, model, optimizer=optimizer, stop=stop, **{place: lambda run: change(run, model, optimizer)}
+        )
+
+    assert_resumes_exactly(tmp_path, script, quietly=place == "body")

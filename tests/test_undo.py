@@ -45,10 +45,25 @@ def test_and_so_does_a_resume(tmp_path, name):
     assert not told(tmp_path / "run")
 
 
-def test_a_scalers_overflows_leave_a_codebook_as_a_plain_loop_does(tmp_path):
+class Reviving(nn.Linear):
+    """From its fourth pass on it redraws a row, as a codebook does with its dead codes."""
+
+    def __init__(self):
+        super().__init__(8, 3)
+        self.register_buffer("passes", torch.tensor(0))
+
+    def forward(self, inputs):
+        self.passes += 1
+        if self.passes > 3:
+            self.weight.data[0] += torch.randn(8) / 10
+        return super().forward(inputs)
+
+
+@pytest.mark.parametrize("make", [models.MODELS["VQ in a buffer"], Reviving])
+def test_a_scalers_overflows_leave_a_codebook_as_a_plain_loop_does(tmp_path, make):
     def parts():
         onward.seed(0)
-        model = models.MODELS["VQ in a buffer"]()
+        model = make()
         scaler = torch.GradScaler("cpu", 2.0**17, growth_interval=1)
 
         def loss_fn(batch):
@@ -68,6 +83,7 @@ def test_a_scalers_overflows_leave_a_codebook_as_a_plain_loop_does(tmp_path):
         applied = [run.step(loss_fn, batch).applied for batch in run.batches(batches)]
     assert False in applied[applied.index(True) :]
     assert_equal(model.state_dict(), plain.state_dict())
+    assert status(tmp_path)["exact"]
 
 
 class LateStarter(nn.Module):

@@ -1,6 +1,7 @@
 """What a loop trains on and nothing tracks is named in the first attempt. What it only prints is not."""
 
 import collections
+import copy
 import itertools
 import random
 import time
@@ -107,6 +108,63 @@ class Trainer:
         return self.model(batch).sum() * min(1, self.iteration / 4)
 
 
+def _average(average, model):
+    with torch.no_grad():
+        for ours, theirs in zip(average.parameters(), model.parameters(), strict=True):
+            ours.lerp_(theirs, 0.1)
+
+
+def a_mean_teacher(run, model, optimizer):
+    teacher = copy.deepcopy(model).eval()
+    for batch in run.steps(fixed_batches(), 6):
+        run.step(lambda x: (model(x) + teacher(x).detach()).square().mean(), batch)
+        _average(teacher, model)
+
+
+def an_average_that_is_only_the_result(run, model, optimizer):
+    average, frozen = copy.deepcopy(model), copy.deepcopy(model)
+    for batch in run.steps(fixed_batches(), 6):
+        run.step(lambda x: (model(x) + frozen.eval()(x).detach()).square().mean(), batch)
+        _average(average, model)
+
+
+class Counting(torch.nn.Module):
+    calls = logged = 0
+
+    def forward(self, inputs):
+        type(self).calls += 1
+        type(self).logged += 1
+        return inputs * (1 + self.calls / 100)
+
+
+def a_class_attribute_in_a_layer(run, model, optimizer):
+    Counting.calls, network = 0, torch.nn.Sequential(model, Counting())
+    for batch in run.steps(fixed_batches(), 6):
+        run.step(lambda x: network(x).sum(), batch)
+
+
+def read_by_a_hook(run, model, optimizer):
+    scale = 1.0
+    model.register_forward_hook(lambda _, __, output: output * scale)
+    for batch in run.steps(fixed_batches(), 6):
+        run.step(lambda x: model(x).sum(), batch)
+        scale *= 0.9
+
+
+def read_by_a_collate_function(run, model, optimizer):
+    scale = torch.ones(6)
+    loader = torch.utils.data.DataLoader(torch.randn(24, 6), 4, collate_fn=lambda rows: torch.stack(rows) * scale)
+    for batch in run.steps(loader, 6):
+        run.step(lambda x: model(x).sum(), batch)
+        scale *= 0.9
+
+
+def a_second_loader_with_a_generator(run, model, optimizer):
+    unlabelled = torch.utils.data.DataLoader(torch.ones(8, 6), shuffle=True, generator=torch.Generator().manual_seed(0))
+    for batch in run.steps(fixed_batches(), 6):
+        run.step(lambda x: model(x).sum(), batch + next(iter(unlabelled)))
+
+
 def only_reporting(run, model, optimizer):
     losses, best, began, augments = [], 9e9, time.time(), True
     for _ in run.epochs(3):
@@ -145,6 +203,12 @@ def enter(directory, shape, **options):
         (early_stopping, ["bad_epochs"]),
         (a_second_iterator, ["others"]),
         (Trainer, ["self.iteration"]),
+        (a_mean_teacher, ["teacher"]),
+        (an_average_that_is_only_the_result, ["average"]),
+        (a_class_attribute_in_a_layer, ["class Counting.calls"]),
+        (read_by_a_hook, ["scale"]),
+        (read_by_a_collate_function, ["scale"]),
+        (a_second_loader_with_a_generator, ["unlabelled"]),
         (only_reporting, []),
     ],
 )

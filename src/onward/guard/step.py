@@ -185,18 +185,21 @@ class Guard:
             self._discard(ctx.passes)
         return Step(result.loss, self._aux(ctx, chunks, result), result.norm, applied)
 
-    def _run_again(self, ctx: StepContext, chunks: list[Chunk], *, low_scale: bool = False) -> PassResult:
+    def _run_again(self, ctx: StepContext, chunks: list[Chunk]) -> PassResult:
         """Makes a pass after one that was undone. If it changes what was not foreseen, so did that one, for good."""
         lost = self._undo.lost
         self._undo.begin_audit()
-        result = ctx.passes.run(chunks, low_scale=low_scale)
-        if names := [*lost, *self._undo.changed]:
+        result = ctx.passes.run(chunks)
+        self._report_lost(ctx, [*lost, *self._undo.changed])
+        return result
+
+    def _report_lost(self, ctx: StepContext, names: list[str]) -> None:
+        if names:
             reason = (
                 f"step {ctx.step:,} was run again, and what its first try did to {units.some(names, 3)} could not be "
                 "undone. Register what the forward pass changes as a buffer"
             )
             self._context.journal.inexact(reason, ctx.step, own=True)
-        return result
 
     @staticmethod
     def _discard(passes: ForwardBackward) -> None:
@@ -209,11 +212,18 @@ class Guard:
         scaler = ctx.passes.executor.scaler
         if scaler is None or scaler.get_scale() <= self._context.policy.min_scale:
             return False
+        # A plain loop makes only the first pass, so all that this has left is put back after the second.
+        undo = self._undo.fork()
+        after_first = ForwardBackward(self._context, ctx.passes.executor, undo, [])
+        undo.begin_audit()
         ctx.passes.undo()
-        if self._context.comm.any(self._run_again(ctx, chunks, low_scale=True).fault is not None):
+        failed = self._context.comm.any(ctx.passes.run(chunks, low_scale=True).fault is not None)
+        undo.end_audit()
+        after_first.undo()
+        self._report_lost(ctx, [*self._undo.lost, *undo.changed] if failed else undo.lost)
+        if failed:
             return False
         scaler.update()
-        ctx.passes.executor.zero_grad()
         return True
 
     @staticmethod

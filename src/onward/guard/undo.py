@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy as shallow_copy
 from typing import Any
 
 import torch
@@ -75,6 +76,13 @@ class Undo:
         """Of that, what was too large to copy."""
         self.generation = 0
         """Goes up whenever a module, a parameter or a buffer has been added, removed or replaced."""
+
+    def fork(self) -> Undo:
+        """Returns another that takes copies of its own. What its audits find is copied by this one too."""
+        other = shallow_copy(self)
+        other._copies = {}
+        other.refresh()
+        return other
 
     def refresh(self) -> bool:
         """Returns whether the model's layout has changed."""

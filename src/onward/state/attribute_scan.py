@@ -11,7 +11,8 @@ import sysconfig
 import types
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, MutableMapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -92,12 +93,44 @@ def _is_accelerate_loader(kind: type) -> bool:
     return kind.__module__ == "accelerate.data_loader"
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
+class _Slots(MutableMapping[str, Any]):
+    """The attributes of an object whose class has `__slots__`, as its `__dict__` would hold them."""
+
+    def __init__(self, owner: Any, others: dict[str, Any]) -> None:
+        self._owner, self._others = owner, others
+        members = (item for kind in type(owner).__mro__ for item in vars(kind).items())
+        self._slots = {name: one for name, one in members if type(one) is types.MemberDescriptorType}
+
+    def __getitem__(self, name: str) -> Any:
+        with suppress(KeyError, AttributeError):
+            return self._slots[name].__get__(self._owner)
+        return self._others[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in [*self._slots, *self._others] if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+@_cached
+def _has_slots(kind: type) -> bool:
+    return any(vars(base).get("__slots__") and is_users_class(base) for base in kind.__mro__)
+
+
+def attributes_of(value: Any) -> MutableMapping[str, Any]:
     try:
         found = object.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
-        return {}
-    return found if type(found) is dict else {}
+        found = {}
+    found = found if type(found) is dict else {}
+    return _Slots(value, found) if _has_slots(type(value)) else found
 
 
 def describe(value: Any) -> str:
@@ -157,6 +190,9 @@ class AttributeScan:
             for name, child in holder._modules.items():
                 if child is not None and id(child) not in self.elsewhere:
                     self._enter(child, (*route, name), depth)
+            for name, parameter in holder._parameters.items():
+                if attributes_of(parameter):  # such as a binary network's real-valued weights
+                    self._enter(parameter, (*route, name), depth)
         for key, value in _items_of(holder):
             if (seen := self.read(value)) is not None:
                 self.found[(*route, key)] = seen

@@ -10,7 +10,7 @@ import functools
 import operator
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, MutableMapping
 from contextlib import suppress
 from typing import Any
 
@@ -33,6 +33,7 @@ REORDERED, REPLACED, LEFT_OUT = "reordered", "replaced", "left out"
 _COPIED = 1 << 24
 """The first value of a larger attribute is not kept, so a rollback to before its first change cannot be exact."""
 _ABSENT: Any = object()
+_OF_A_MODEL = (nn.Module, nn.Parameter)
 
 # A notebook enters a second Run with the same objects. What the first one's training changed is still a change.
 _CHANGED_BY_EARLIER_RUN: dict[int, dict[Route, tuple[Attribute | None, Any, str]]] = {}
@@ -165,7 +166,7 @@ class Attributes:
         if holder is _ABSENT or not _differs(first, seen):
             return True
         if first is None:
-            at_home = self._originals.get(id(holder), (None, None))[1] == route[:-1] or isinstance(holder, nn.Module)
+            at_home = self._originals.get(id(holder), (None, None))[1] == route[:-1] or isinstance(holder, _OF_A_MODEL)
             if (
                 at_home
                 and seen is not None
@@ -221,7 +222,7 @@ class Attributes:
             # A container that has only grown is still the same object.
             first, change = self._first.get(place), changes.get(place, ("", None, ""))
             replaced = change[0] == REPLACED and first is not None and first.digest == change[2]
-            if home is not None and (home != place or replaced) and not isinstance(child, nn.Module):
+            if home is not None and (home != place or replaced) and not isinstance(child, _OF_A_MODEL):
                 with suppress(Exception):
                     _put(holder, key, copy.copy(child))
             holder = _get(holder, key)
@@ -339,7 +340,7 @@ def _get(holder: Any, key: Any) -> Any:
     return _table_of(holder, key).get(key, _ABSENT)
 
 
-def _table_of(holder: Any, key: Any) -> dict[Any, Any]:
+def _table_of(holder: Any, key: Any) -> MutableMapping[Any, Any]:
     attributes = attributes_of(holder)
     return holder if isinstance(holder, dict) and key not in attributes else attributes
 

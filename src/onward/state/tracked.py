@@ -216,7 +216,12 @@ class Tracked:
                 self.lost += attributes.restore(packer.unpack(stored.get(name, {})))
 
     def structure(self) -> dict[str, str]:
-        return {key: layer for module in self.modules for key, layer in module.structure().items()}
+        """Returns what no checkpoint can put back: each layer's class, shapes and hooks, and each optimizer's hooks."""
+        found = {key: layer for module in self.modules for key, layer in module.structure().items()}
+        for one in self.optimizers:
+            tables = (vars(one.target).get(f"_optimizer_step_{when}_hooks", ()) for when in ("pre", "post"))
+            found[one.name] = f"{sum(map(len, tables))} hooks"
+        return found
 
     def restructured(self) -> dict[str, str | None]:
         """Returns the layers that are not as they were on entering the run, as they are now."""

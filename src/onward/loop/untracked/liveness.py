@@ -15,9 +15,11 @@ from dataclasses import dataclass, field
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
-from onward.state.attribute_scan import attributes_of, closure_of, is_users_file
+from onward.state.attribute_scan import SOURCES, attributes_of, closure_of, is_users_class, is_users_file
 
 MISSING: Any = object()
 _DEEPEST_CALL = 4
@@ -42,6 +44,15 @@ class Loop:
     """The attributes, by their last name, that each of its turns assigns whatever the conditions."""
     counters: Names = frozenset()
     """Those of the carried names that `enumerate` gives."""
+    foreign: dict[str, Any] = field(default_factory=dict)
+    """The classes and the other modules' globals that carried names begin with, by that beginning."""
+
+
+class _Globals:
+    """A module's globals, as attributes."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.__dict__ = namespace
 
 
 @functools.lru_cache(maxsize=8)
@@ -118,7 +129,7 @@ def resolve(path: str, variables: dict[str, Any], stop: Callable[[Any], bool] = 
     for name in rest:
         if value is MISSING or stop(value):
             break
-        own = attributes_of(value)
+        own = vars(value) if isinstance(value, type) and is_users_class(value) else attributes_of(value)
         tables = [own, *(own.get(table, {}) for table in ("_modules", "_parameters", "_buffers"))]
         found = next((table[name] for table in tables if name in table), MISSING)
         if found is MISSING:
@@ -136,6 +147,9 @@ class _Analysis:
     """Whether an object is the run, or is tracked by it."""
     depth: int = 0
     result_is_used: bool = False
+    foreign: dict[str, Any] = field(default_factory=dict)
+    in_callback: bool = False
+    """Whether a model's layers are being analysed one by one, so that none needs to go through its own."""
     running: list[Any] = field(default_factory=list)
     """The loops that are running in this scope."""
     at_top: dict[Any, Names] = field(default_factory=dict)
@@ -161,6 +175,9 @@ class _Analysis:
             used = [] if value is None else [value] if self.result_is_used else self._effects(value, live)
             self.hits += bool(used) or self._jumps_matter
             return live.union(*map(self.reads, used))
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Yield | ast.YieldFrom) and self.result_is_used:
+            self.hits += 1
+            return live | self.reads(node.value)
         if isinstance(node, ast.FunctionDef):
             return (live - {node.name}) | self.reads(node) if node.name in live else live
         if not isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr) or node.value is None:
@@ -202,8 +219,10 @@ class _Analysis:
         head, running = node.iter if isinstance(node, ast.For) else node.test, node in self.running
         targets = _stored_in(node.target) if isinstance(node, ast.For) else Names()
         hits, jumps_mattered, top = self.hits, self._jumps_matter, None
-        # A function of the step runs at each turn.
-        called = [self._needs(_path(one), used=True)[1] for one in ast.walk(head) if _path(one)] if running else []
+        # A function of the step, and a dataset's code, run at each turn.
+        named = [_path(one) for one in ast.walk(head) if _path(one)]
+        called = [self._needs(path, used=True)[1] for path in named] if running else []
+        called += map(self._loading_needs, named)
         grown = after.union(*called)
         while top != grown:
             top, self._jumps_matter = grown, running or self.hits > hits
@@ -251,8 +270,13 @@ class _Analysis:
             if not isinstance(node.ctx, ast.Load):
                 return Names()
             owner, value = path.rpartition(".")[0], resolve(path, self.variables)
-            if self._function(path):
-                return self._needs(path, used=True)[1] | ({path} if not isinstance(value, MethodType) else set())
+            if self._function(path) or isinstance(value, nn.Module):
+                own = set() if isinstance(value, MethodType) else {path}
+                return self._needs(path, used=True)[1].union(own, self._hidden_needs(value))
+            if path.endswith(".step") and (
+                schedules := attributes_of(resolve(owner, self.variables)).get("lr_lambdas")
+            ):
+                return Names({owner}).union(*map(self._callback_needs, schedules))
             in_module = isinstance(resolve(owner, self.variables), ModuleType)
             method = value is MISSING or (callable(value) and not attributes_of(value)) or isinstance(value, MethodType)
             return Names({owner if owner and method and not in_module and self._is_method(path) else path})
@@ -263,6 +287,32 @@ class _Analysis:
             own = _own_names(node)
             return Names(name for name in found if name.partition(".")[0] not in own)
         return found
+
+    def _hidden_needs(self, model: Any) -> Names:
+        """Returns what a model's layers and hooks read outside the model, since torch's own code hides those calls."""
+        layers = list(model.modules()) if isinstance(model, nn.Module) and not self.in_callback else []
+        hooks = [hook for one in layers for hook in (*one._forward_pre_hooks.values(), *one._forward_hooks.values())]
+        own = {type(one): one for one in layers if one is not model and is_users_class(type(one))}
+        return Names().union(*map(self._callback_needs, [*own.values(), *hooks]))
+
+    def _loading_needs(self, path: str) -> Names:
+        """Returns the numbers and arrays outside a source that its samples depend on. A table may be only a cache."""
+        source, code = resolve(path, self.variables), []
+        while isinstance(source, SOURCES):
+            code += [attributes_of(source).get("collate_fn")]
+            code += [resolve(f"source.{name}", {"source": source}) for name in ("__getitem__", "__iter__")]
+            source = attributes_of(source).get("dataset")
+        names = Names().union(*map(self._callback_needs, code))
+        values = ((name, resolve(name, self.variables | self.foreign)) for name in names)
+        return Names(name for name, one in values if isinstance(one, int | float | torch.Tensor | np.ndarray))
+
+    def _callback_needs(self, callback: Any) -> Names:
+        """Returns what a function or an object that a library calls reads, outside the object itself."""
+        root, bound = "the callback", isinstance(callback, MethodType)
+        variables = self.variables | {root: callback.__self__ if bound else callback}
+        analysis = _Analysis(variables, self.is_trained, self.depth, foreign=self.foreign, in_callback=True)
+        needs = analysis._needs(f"{root}.{callback.__name__}" if bound else root, used=True)[1]
+        return Names(name for name in needs if not _is_under(name, root))
 
     def _is_method(self, path: str) -> bool:
         owner, _, name = path.rpartition(".")
@@ -299,16 +349,34 @@ class _Analysis:
             else path
         )
         this = function.__code__.co_varnames[0] if receiver and function.__code__.co_argcount else ""
-        inner = _Analysis(outer | {this: resolve(receiver, self.variables)}, self.is_trained, self.depth + 1, used)
+        instance = resolve(receiver, self.variables)
+        inner = _Analysis(
+            outer | {this: instance}, self.is_trained, self.depth + 1, used, self.foreign, self.in_callback
+        )
         live = inner.block([ast.Return(scope.body)] if isinstance(scope, ast.Lambda) else scope.body, Names())
         found = set()
         for name in live:
             first, dot, rest = name.partition(".")
-            if first == this:
+            if first == this and (kind := _class_holding(instance, rest.partition(".")[0])):
+                self.foreign[root := f"class {kind.__name__}"] = kind
+                found.add(root + dot + rest)
+            elif first == this:
                 found.add(receiver + dot + rest)
             elif first not in own and outer.get(first, MISSING) is self.variables.get(first, MISSING):
                 found.add(name)
+            elif first in outer and first not in function.__code__.co_freevars:
+                module = f"module {function.__module__}".replace(".", "/")
+                self.foreign[module] = _Globals(function.__globals__)
+                found.add(f"{module}.{name}")
         return inner.hits > 0, Names(found)
+
+
+def _class_holding(instance: Any, name: str) -> type | None:
+    """Returns the script's class that holds this attribute as plain data for all its instances, if one does."""
+    kind = next((one for one in type(instance).__mro__ if name in vars(one)), None)
+    if kind is None or name in attributes_of(instance) or not is_users_class(kind):
+        return None
+    return None if hasattr(vars(kind)[name], "__get__") else kind
 
 
 def _own_names(scope: Any) -> set[str]:
@@ -341,7 +409,9 @@ def running_loop(frame: FrameType, variables: dict[str, Any], is_trained: Callab
     inner = set(_within(loop))
     outer = (node for node in _within(loops[0]) if node not in inner and isinstance(getattr(node, "ctx", 0), ast.Store))
     carried = analysis.at_top.get(loop, Names()) - {""}
-    return Loop(carried, _stored_in(loops[0]), Names(map(_path, outer)), _always_set(loop.body), counters)
+    return Loop(
+        carried, _stored_in(loops[0]), Names(map(_path, outer)), _always_set(loop.body), counters, analysis.foreign
+    )
 
 
 def _always_set(statements: list[ast.stmt]) -> Names:

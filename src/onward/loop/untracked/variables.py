@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from onward.errors import UsageError
 from onward.loop.untracked import liveness, script
@@ -118,9 +120,11 @@ class _Running:
     first: dict[str, tuple[str, Any]]
     """Each carried variable's digest at the first turn, and its value if a digest cannot tell it from another."""
     covered: IdentitySet
+    models: dict[str, tuple[nn.Module, str]] = field(default_factory=dict)
+    """The untracked models, each with its digest at the first turn. An average of the weights is such a model."""
 
     def variables(self) -> dict[str, Any]:
-        return script.variables_of(self.code)
+        return script.variables_of(self.code) | self.loop.foreign
 
 
 class Variables:
@@ -157,12 +161,16 @@ class Variables:
         if place not in self._loops:
             self._loops[place] = liveness.running_loop(frame, variables, self._is_trained)
         running.loop, self._running[level] = self._loops[place], running
-        defined = self._defined.setdefault(frame.f_code, set(variables))
+        defined = self._defined.setdefault(frame.f_code, set(variables)) | running.loop.foreign.keys()
+        variables |= running.loop.foreign
         for name in running.loop.carried:
             # One that had no value before the loop only seems carried, as when two conditions go together.
             real = name.partition(".")[0] in defined or name in running.loop.in_outer_loop
             if real and (reading := self._read(name, variables, running)) is not None:
                 running.first[name] = reading
+        for name, one in variables.items() if level == "batches" else ():
+            if issubclass(type(one), nn.Module) and not self._is_trained(one) and name not in self._named_by_functions:
+                running.models[name] = one, self._digest_of_weights(one)
         held = {id(handler.target) for handler in self._tracked.optimizers}
         values = ((name, liveness.resolve(name, variables)) for name in running.loop.assigned)
         self._optimizers += [(running, name, value) for name, value in values if id(value) in held]
@@ -184,6 +192,8 @@ class Variables:
             return None
         if isinstance(value, MethodType):
             return None
+        if isinstance(value, DataLoader) and (generator := self._own_generator(value)) is not None:
+            return digests.of(rng.state_of(generator)), value
         if not as_data and type(value) not in pytree.ATOMS and self._is_trained(value):
             return _STORED, value
         scan = AttributeScan(running.covered, _READ_IN_A_VARIABLE, any_object=True)
@@ -192,14 +202,35 @@ class Variables:
         if seen.kind is not ValueKind.OBJECT:
             return seen.digest, None
         inside = {} if isinstance(value, SOURCES) or not scan.is_open(value) else scan.of(value)
-        parts = [
+        parts: list[Any] = [
             seen.digest,
             *((route, one.digest) for route, one in inside.items() if "cache" not in str(route).lower()),
         ]
         if isinstance(value, nn.Module):
             tensors = (scan.read(one.detach()) for one in value.buffers() if id(one) not in self._covered)
             parts += [one.digest for one in tensors if one is not None]
+            parts.append(self._digest_of_weights(value))
+        if isinstance(value, FunctionType):
+            parts.append(value.__defaults__)
         return digests.of(parts), value
+
+    def _digest_of_weights(self, model: nn.Module) -> str:
+        """Digests a few elements of each untracked parameter, since the model may be too large to read whole."""
+        own = (
+            one for one in model.parameters() if id(one) not in self._covered and not (is_lazy(one) or one.is_sparse)
+        )
+        flat = (pytree.plain_tensors(one)[0].detach().flatten() for one in own)
+        return digests.of([values[:: len(values) // 256 + 1] for values in flat])
+
+    def _own_generator(self, loader: DataLoader[Any]) -> torch.Generator | None:
+        """Returns the generator that shuffles a loader which the script iterates by itself, if nothing tracks it."""
+        generator = getattr(loader.sampler, "generator", None)
+        in_use = any(loader is one.root for one in self._tracked.attributes.values())
+        return (
+            generator
+            if isinstance(generator, torch.Generator) and not in_use and id(generator) not in self._covered
+            else None
+        )
 
     def look(self) -> None:
         """Compares the carried variables with what they were. It is called between two turns, now and then."""
@@ -215,6 +246,11 @@ class Variables:
                 changed,
                 "is changed by the loop and bears on training, but is not tracked, so a resume would start it afresh. "
                 f"Keep plain values in an onward.State, and track that. {HOW_TO_TRACK}",
+            )
+            self._warn(
+                {name for name, (model, digest) in running.models.items() if self._digest_of_weights(model) != digest},
+                "holds weights that the loop changes, but is not tracked, so a resume would start it afresh. Add it to "
+                "the Run's objects.",
             )
 
     def _warn(self, names: set[str] | frozenset[str], text: str) -> None:

@@ -65,6 +65,7 @@ class ModuleHandler(EditableHandler):
             parameters = [(name, one) for name, one in module._parameters.items() if one is not None]
             shapes = [f"{name} {() if is_lazy(one) else tuple(one.shape)}" for name, one in parameters]
             hooks = len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks)
+            hooks += sum(len(one._backward_hooks or ()) for _, one in parameters if not is_lazy(one))
             lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin) or any(is_lazy(one) for _, one in parameters)
             found[f"{self.name}.{key}".rstrip(".")] = "" if lazy else f"{type(module).__name__} {shapes} {hooks}"
         return found
