@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import multiprocessing
 import random
 import types
 
@@ -325,6 +326,11 @@ def _in_slots(run, model, optimizer):
     model[0].weight.data *= model.gain.value
 
 
+def _in_shared_memory(run, model, optimizer):
+    model.shared.value *= 0.9
+    model[0].weight.data *= model.shared.value
+
+
 def _on_a_parameter(run, model, optimizer):
     weight = model[0].weight
     weight.real_valued = getattr(weight, "real_valued", 0) + weight.data
@@ -337,11 +343,14 @@ def _hooks(run, model, optimizer):
         optimizer.register_step_post_hook(lambda *_: model[0].weight.data.mul_(0.9) is None)
 
 
-@pytest.mark.parametrize(("place", "change"), [("body", _in_slots), ("body", _on_a_parameter), ("head", _hooks)])
-def test_slots_a_parameters_attributes_and_hooks_on_tensors_and_optimizers_come_back(tmp_path, place, change):
+@pytest.mark.parametrize(
+    ("place", "change"), [("body", _in_slots), ("body", _in_shared_memory), ("body", _on_a_parameter), ("head", _hooks)]
+)
+def test_state_outside_any_modules_dict_comes_back(tmp_path, place, change):
     def script(directory, stop):
         model = small_model()
-        model.gain, optimizer = Gain(), torch.optim.SGD(model.parameters(), 0.05)
+        model.gain, model.shared = Gain(), multiprocessing.Value("d", 1.0)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
         return fit(
             directory, model, optimizer=optimizer, stop=stop, **{place: lambda run: change(run, model, optimizer)}
         )

@@ -233,6 +233,13 @@ def _crash_after(directory, step):
         raise Crash
 
 
+def test_a_teacher_that_the_model_hides_in_a_list_is_named(tmp_path):
+    model = small_model()
+    model.hidden = [copy.deepcopy(model), copy.deepcopy(model)]
+    fit(tmp_path, model, body=lambda run: _average(model.hidden[1], model))
+    assert status(tmp_path)["untracked"] == ["model.hidden[1]"]
+
+
 def test_a_value_that_the_head_takes_from_the_weights_is_named_at_the_resume(tmp_path):
     def shape(run, model, optimizer, stop=None):
         for _ in run.epochs(2):

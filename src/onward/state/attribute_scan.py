@@ -14,6 +14,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterator, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from multiprocessing.sharedctypes import Synchronized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ from onward.utils.pytree import Route
 SOURCES = (DataLoader, Dataset, Sampler)
 _DEEPEST, _WIDEST, _MOST_ITEMS, _MOST_ATOMS = 8, 256, 10_000, 1_000_000
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict, Counter, torch.Size)
-_BAGS = (types.SimpleNamespace, argparse.Namespace, State)
+_BAGS = (types.SimpleNamespace, argparse.Namespace, State, Synchronized)
 _NOT_STATE = (type, types.ModuleType, weakref.ref, nn.Parameter)
 _TORCH_OWN = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"})
 _OPTIMIZER_OWN = frozenset({"state", "param_groups", "defaults", "_opt_called", "step", "add_param_group"})
@@ -94,12 +95,13 @@ def _is_accelerate_loader(kind: type) -> bool:
 
 
 class _Slots(MutableMapping[str, Any]):
-    """The attributes of an object whose class has `__slots__`, as its `__dict__` would hold them."""
+    """The attributes in `__slots__`, or a `multiprocessing.Value`'s value, as a `__dict__` would hold them."""
 
     def __init__(self, owner: Any, others: dict[str, Any]) -> None:
         self._owner, self._others = owner, others
         members = (item for kind in type(owner).__mro__ for item in vars(kind).items())
         self._slots = {name: one for name, one in members if type(one) is types.MemberDescriptorType}
+        self._slots |= {"value": vars(Synchronized)["value"]} if type(owner) is Synchronized else {}
 
     def __getitem__(self, name: str) -> Any:
         with suppress(KeyError, AttributeError):
@@ -121,7 +123,7 @@ class _Slots(MutableMapping[str, Any]):
 
 @_cached
 def _has_slots(kind: type) -> bool:
-    return any(vars(base).get("__slots__") and is_users_class(base) for base in kind.__mro__)
+    return kind is Synchronized or any(vars(base).get("__slots__") and is_users_class(base) for base in kind.__mro__)
 
 
 def attributes_of(value: Any) -> MutableMapping[str, Any]:

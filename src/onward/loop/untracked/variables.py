@@ -20,7 +20,7 @@ from onward.loop.untracked import liveness, script
 from onward.loop.untracked.liveness import MISSING
 from onward.rundir.journal import Journal
 from onward.state import rng
-from onward.state.attribute_scan import SOURCES, AttributeScan, ValueKind, attributes_of, closure_of
+from onward.state.attribute_scan import SOURCES, AttributeScan, ValueKind, attributes_of, closure_of, spell
 from onward.state.handlers.base import Functions
 from onward.state.handlers.scheduler import is_scheduler
 from onward.state.identity_set import IdentitySet
@@ -168,9 +168,10 @@ class Variables:
             real = name.partition(".")[0] in defined or name in running.loop.in_outer_loop
             if real and (reading := self._read(name, variables, running)) is not None:
                 running.first[name] = reading
-        for name, one in variables.items() if level == "batches" else ():
-            if issubclass(type(one), nn.Module) and not self._is_trained(one) and name not in self._named_by_functions:
-                running.models[name] = one, self._digest_of_weights(one)
+        if level == "batches":
+            running.models = {
+                name: (one, self._digest_of_weights(one)) for name, one in self._models(variables).items()
+            }
         held = {id(handler.target) for handler in self._tracked.optimizers}
         values = ((name, liveness.resolve(name, variables)) for name in running.loop.assigned)
         self._optimizers += [(running, name, value) for name, value in values if id(value) in held]
@@ -213,6 +214,18 @@ class Variables:
         if isinstance(value, FunctionType):
             parts.append(value.__defaults__)
         return digests.of(parts), value
+
+    def _models(self, variables: dict[str, Any]) -> dict[str, nn.Module]:
+        """Returns the untracked models that the script names, or that a tracked one hides from its state dict."""
+        found = {
+            name: one
+            for name, one in variables.items()
+            if not (self._is_trained(one) or name in self._named_by_functions)
+        }
+        for module in self._tracked.modules:
+            attributes = self._tracked.attributes[module.name].as_set_up()
+            found |= {spell(module.name, route): attribute.value for route, attribute in attributes.items()}
+        return {name: one for name, one in found.items() if issubclass(type(one), nn.Module)}
 
     def _digest_of_weights(self, model: nn.Module) -> str:
         """Digests a few elements of each untracked parameter, since the model may be too large to read whole."""
