@@ -354,7 +354,8 @@ def _put(holder: Any, key: Any, value: Any) -> bool:
         holder[key] = value
     else:
         _table_of(holder, key)[key] = value
-    return _get(holder, key) is value
+    now = _get(holder, key)
+    return now is value or (type(value) in pytree.ATOMS and pytree.same(now, value))  # shared memory gives a copy
 
 
 def _remove(holder: Any, key: Any) -> None:

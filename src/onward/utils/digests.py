@@ -60,7 +60,7 @@ def of(value: Any) -> str:
 def sampled(value: Any) -> int:
     """Digests a few hundred elements of each array on the host. A difference is proof, and a match is not."""
     digest, others, arrays = xxhash.xxh3_64(), [], 0
-    for _, leaf in pytree.leaves(getattr(value, "__dict__", None) or value if not pytree.is_data(value) else value):
+    for _, leaf, _ in pytree.walk(getattr(value, "__dict__", None) or value if not pytree.is_data(value) else value):
         if type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.is_cpu and leaf.layout == torch.strided:
             if leaf.is_nested or leaf.is_quantized:
                 continue
