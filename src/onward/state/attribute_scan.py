@@ -170,6 +170,8 @@ class AttributeScan:
     generators: bool = True
     any_object: bool = False
     """Whether to look into other libraries' objects too, which is safe only where nothing is written back."""
+    arrays: bool = True
+    """Whether a digest covers the arrays' values, which takes a pass over each."""
     found: dict[Route, Attribute] = field(default_factory=dict)
     entered: dict[int, tuple[Any, Route]] = field(default_factory=dict)
     """The objects that were looked into, by id, each with the first route that led to it."""
@@ -239,7 +241,7 @@ class AttributeScan:
             if value.nbytes > self.budget:
                 raise _TooLarge
             self.budget -= value.nbytes
-            digests.update(digest, value)
+            digests.update(digest, value if self.arrays else None)
             return int(value.nbytes)
         if isinstance(value, pytree.SCALARS) and not isinstance(value, enum.Enum):
             if (

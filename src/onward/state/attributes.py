@@ -12,6 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, MutableMapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -57,8 +58,9 @@ class Attributes:
                 self._first = {key: seen for key, seen in (self._first | {route: first}).items() if seen is not None}
                 self._copies[route] = copied
 
-    def read(self) -> dict[Route, Attribute]:
-        return self._scan().of(self.root)
+    def read(self, *, arrays: bool = True) -> dict[Route, Attribute]:
+        """Reads the attributes as they are now. Without `arrays` it is quick, and data's digests mean nothing."""
+        return replace(self._scan(), arrays=arrays).of(self.root)
 
     def _order(self, route: Route, seen: Attribute) -> np.ndarray | None:
         """Returns where each item of a list that was only shuffled first stood, or an empty array if it was not."""
@@ -120,7 +122,7 @@ class Attributes:
     def unstorable(self) -> dict[Route, Any]:
         """Returns the objects that have taken the place of others, where no checkpoint could bring them back."""
         found: dict[Route, Any] = {}
-        shuffled = self._shuffled(now := self.read())
+        shuffled = self._shuffled(now := self.read(arrays=False))
         for route, seen in now.items():
             if _is_within(route, shuffled):
                 continue

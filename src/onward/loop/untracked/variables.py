@@ -58,7 +58,9 @@ def covered_by(tracked: Tracked) -> IdentitySet:
     inside = [one for _, one in script.reachable(others)]
     # A scheduler's state covers those inside it, but not its optimizer.
     inside += [one for _, one in script.reachable(schedulers) if not issubclass(type(one), Optimizer)]
-    inside += [seen.value for attributes in tracked.attributes.values() for seen in attributes.read().values()]
+    inside += [
+        seen.value for attributes in tracked.attributes.values() for seen in attributes.read(arrays=False).values()
+    ]
     inside += [part for handler in tracked.modules for part in handler.target.modules()]
     inside += [
         one.root for name, one in tracked.sources.items() if name in tracked.attributes or isinstance(one.root, SOURCES)
