@@ -386,3 +386,12 @@ def test_where_the_time_went():
         {"event": "resumed", "time": 1140, "step": 28},
     ]
     assert history.time_spent(journal, 1150) == history.Spent(31, 4, 3, 12, 1000, 9)
+
+
+def test_a_terminal_that_knows_only_ascii_gets_the_whole_diagnosis(tmp_path):
+    log = tmp_path / "train.log"
+    log.write_text(raised("OSError: [Errno 28] No space left on device: 'données'"), encoding="utf-8")
+    plain = {**os.environ, "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    done = subprocess.run([sys.executable, "-m", "onward", "why", log], env=plain, capture_output=True, check=False)
+    assert done.stderr == b""
+    assert rb"donn\xe9es" in done.stdout

@@ -25,7 +25,7 @@ def main() -> None:
     from onward.errors import Explained
     from onward.utils.log import say
 
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a word's letters
     try:
         try:
