@@ -29,7 +29,7 @@ from onward.drill.runner import open_runner
 from onward.rundir.drill_plan import DrillPlan, InjectedFault
 from onward.rundir.heartbeat import read_heartbeats
 
-STEPS, BLOWS = sized((120, 12), (30, 2))
+STEPS, FAULTS_PER_RUN = sized((120, 12), (30, 2))
 
 
 def commands(folder):
@@ -76,13 +76,17 @@ def held_open(trace):
 def one_round(place, calm, plan, seed, tally):
     draws, trace = random.Random(seed), calm.traces[0]
     kinds = [kind for kind in faults.FAULTS if faults.place(kind, trace, 0, 1)]
-    blows = [InjectedFault(draws.choice(kinds), step) for step in sorted(draws.sample(range(2, STEPS - 2, 3), BLOWS))]
-    blows = [
-        faults.place(one.fault, trace[: one.step + 1], seed, 1) if one.fault == "kill-at-edge" else one for one in blows
+    planned = [
+        InjectedFault(draws.choice(kinds), step)
+        for step in sorted(draws.sample(range(2, STEPS - 2, 3), FAULTS_PER_RUN))
+    ]
+    planned = [
+        faults.place(one.fault, trace[: one.step + 1], seed, 1) if one.fault == "kill-at-edge" else one
+        for one in planned
     ]
     own = Counter()
     with sniping(place.fork_server.channel, draws, own):
-        outcome = place.run(f"round-{seed}", replace(plan, blows=list(filter(None, blows))), hang_timeout=4)
+        outcome = place.run(f"round-{seed}", replace(plan, faults=list(filter(None, planned))), hang_timeout=4)
     count = own["faults"] + sum(outcome.injected)
     difference = (
         first_difference(calm.traces, outcome.traces, resumed=True) if outcome.finished else outcome.output[-2000:]
