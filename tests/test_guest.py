@@ -95,11 +95,12 @@ def _several_runs(directory):
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(small_model())
     optimizer, left = torch.optim.SGD(model.parameters(), 0.1), []
-    for number in range(3):
+    for number in range(6):
         fit(directory / str(number), model, optimizer=optimizer, loss=nan_once(1))
         gc.collect()
         left.append((len(dist.distributed_c10d._world.pg_map), len(os.listdir("/proc/self/fd"))))
-    assert left[0][0] == 1 and left[1] == left[2], left
+    # gloo closes its sockets on a thread of its own, so a count may be late to fall. A leak would add to each.
+    assert {groups for groups, _ in left} == {1} and min(files for _, files in left[3:]) <= left[1][1], left
     assert not model._forward_pre_hooks and not {"forward", "add_param_group"} & {*vars(model), *vars(optimizer)}
 
 
