@@ -9,6 +9,7 @@ from onward.errors import Halt, UsageError
 from onward.policy import Policy
 
 if TYPE_CHECKING:
+    from onward.adapters.attach import attach
     from onward.checkpoint.loading import load
     from onward.core.run_state import Position
     from onward.guard.step import Step
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from onward.state.rng import seed
 
 __version__ = "0.1.0"
-__all__ = ["Halt", "Policy", "Position", "Run", "State", "Step", "UsageError", "load", "seed"]
+__all__ = ["Halt", "Policy", "Position", "Run", "State", "Step", "UsageError", "attach", "load", "seed"]
 
 # Imported on first use, so that commands which need no tensors start without torch.
 _HOMES = {
@@ -25,6 +26,7 @@ _HOMES = {
     "Run": "onward.run",
     "State": "onward.state",
     "Step": "onward.guard.step",
+    "attach": "onward.adapters.attach",
     "load": "onward.checkpoint.loading",
     "seed": "onward.state.rng",
 }

@@ -65,9 +65,9 @@ class Settings:
         cls, directory: Location, every: int | str = "auto", keep: int = 4, spare: Location | None = None,
         policy: Policy | None = None, config: Mapping[str, Any] | None = None, keep_every: int | None = None,
         best: str | None = None, seed: int | None = None, accept: str | Collection[str] = (), tensorboard: bool = False,
-        callbacks: Iterable[Callback] = (),
+        callbacks: Iterable[Callback] = (), folder: Path | None = None,
     ) -> Settings:  # fmt: skip
-        """Checks the options as a user gives them, and chooses the run's folder."""
+        """Checks the options as a user gives them, and chooses the run's `folder` unless that is given."""
         if config is not None and not isinstance(config, Mapping):
             raise UsageError(f"config is a {type(config).__name__}. Give a mapping, such as vars(args).")
         return cls(
@@ -83,7 +83,7 @@ class Settings:
             accept=_accepted(accept),
             tensorboard=tensorboard,
             callbacks=tuple(callbacks),
-            directory=naming.claim(directory, config),
+            directory=folder or naming.claim(directory, config),
         )
 
 

@@ -71,18 +71,19 @@ class Session:
         state: The driver's part of each checkpoint.
         callback: What is told of each stage.
         replay: The step to run without the guard, under `ONWARD_REPLAY`.
+        guard: The class of guard that suits the driver's executors.
     """
 
     def __init__(
         self, context: RunContext, state: TrainingState, callback: SessionCallback | None = None,
-        replay: Replay | None = None,
+        replay: Replay | None = None, guard: type[Guard] = Guard,
     ) -> None:  # fmt: skip
         self.context, self.state, self.callback = context, state, callback or SessionCallback()
         self.phase, self.position = Phase.STARTING, LoopPosition()
         self.pending: PendingRestore | None = None
         self.resumed = self.in_step = False
         self.health = HealthMonitor(context, self._diverge)
-        self.guard = Guard(context, self.health, replay, compiled=state.compiled)
+        self.guard = guard(context, self.health, replay, compiled=state.compiled)
         settings = context.settings
         self.checkpoints = CheckpointManager(
             context.folder, settings.keep, settings.spare, context.journal, context.metrics, self._on_write
@@ -203,7 +204,8 @@ class Session:
             empty=not batches,
         )
         if halt:
-            self.save(SaveReason.HALT)  # this is still the safe point, so no step need be lost
+            if data.can_step_back:
+                self.save(SaveReason.HALT)  # this is still the safe point, so no step need be lost
             raise Halt(halt)
         if any_interrupted:
             raise Interrupted

@@ -111,6 +111,9 @@ class DataCursor(ABC):
         part: Which of that epoch's passes it is.
     """
 
+    can_step_back = True
+    """Whether the last `state_dict` still holds after a `take` that has failed."""
+
     def __init__(self, context: LoaderContext, epoch: int, part: int) -> None:
         self.context = context
         self.epoch, self.part = epoch, part

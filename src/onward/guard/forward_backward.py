@@ -73,6 +73,10 @@ class ForwardBackward:
     def undo(self) -> None:
         """Puts the gradients, buffers, generators and `State`s back as they were before the first pass."""
         self.executor.zero_grad()
+        self.restore()
+
+    def restore(self) -> None:
+        """Does as `undo`, but keeps the gradients."""
         self._undo.restore()
         self._context.tracked.return_to(self.mark)
         self._context.parallel.set_flags(self._flags)
@@ -80,6 +84,11 @@ class ForwardBackward:
     def run(self, chunks: list[Chunk], *, low_scale: bool = False) -> PassResult:
         """Makes a pass on all ranks together. With `low_scale`, a scaler's scale is the policy's lowest."""
         return self._checked(*self._passes(chunks, low_scale=low_scale), low_scale=low_scale)
+
+    def end_in_overflow(self) -> None:
+        """Lets the scaler lower its scale, in place of the update."""
+        assert self.executor.scaler is not None
+        self.executor.scaler.update()
 
     def probe(self, chunks: list[Chunk], *, backward: bool = True) -> PassResult:
         """Makes a pass on this rank alone, with its ids checked, and undoes it. It belongs in `Parallel.probing`."""
@@ -116,7 +125,7 @@ class ForwardBackward:
                         loss, aux = executor.forward(chunk.batch)
                         result.aux.append(aux)
                 except Exception as error:
-                    result.fault = _fault_of(error, strands=together and not parallel.survives_forward_error)
+                    result.fault = fault_of(error, strands=together and not parallel.survives_forward_error)
                 if together and self._any_rank_failed(result, loss, reduces=reduces):
                     return PassResult(result.fault or ON_ANOTHER_RANK), None
                 try:
@@ -126,7 +135,7 @@ class ForwardBackward:
                         if backward:
                             executor.backward(self._scaled(loss, low_scale))
                 except Exception as error:
-                    result.fault = _fault_of(error, strands=reduces)
+                    result.fault = fault_of(error, strands=reduces)
         return result, total
 
     def _any_rank_failed(self, result: PassResult, loss: torch.Tensor | None, *, reduces: bool) -> bool:
@@ -157,12 +166,15 @@ class ForwardBackward:
         self._undo.end_audit()
         return result
 
+    def _norm(self, *, unscaled: bool) -> torch.Tensor:
+        if unscaled and self.executor.scaler is not None:
+            self.executor.scaler.unscale_(self.executor.optimizer.target)
+        return gradients.norm_of(self.parameters)
+
     def _judge(self, result: PassResult, loss: torch.Tensor, low_scale: bool) -> None:
         scaler = self.executor.scaler
-        if scaler is not None and not low_scale:
-            scaler.unscale_(self.executor.optimizer.target)
         # The norm overflows before an optimizer's squares do, so it also catches gradients that are merely huge.
-        norm = result.norm_tensor = gradients.norm_of(self.parameters)
+        norm = result.norm_tensor = self._norm(unscaled=not low_scale)
         norm = norm.full_tensor() if sharding.is_distributed(norm) else norm  # type: ignore[attr-defined]
         if scaler is not None and low_scale:
             norm = (norm / self._context.policy.min_scale).square().sqrt()
@@ -199,7 +211,7 @@ def _reaches_a_parameter(loss: torch.Tensor, parameters: list[torch.Tensor]) -> 
     return False
 
 
-def _fault_of(error: Exception, *, strands: bool) -> Fault:
+def fault_of(error: Exception, *, strands: bool) -> Fault:
     """Classifies an error, or raises if it is beyond recovery, as when it `strands` other ranks in a collective."""
     if isinstance(error, Explained | PeerLost) or ruins_device(error):
         raise error

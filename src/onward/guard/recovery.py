@@ -37,6 +37,8 @@ class StepContext:
     batch: int
     call: int
     limit: ChunkLimit
+    own_batch: bool = False
+    """Whether each call of the step has a batch of its own, as when a framework accumulates gradients."""
     first_fault: Fault | None = None
     examined: bool = False
     shrunk: bool = False
@@ -83,7 +85,8 @@ class Recovery:
         if self._replay is not None and self._replay.is_due(ctx.step, ctx.call):
             self._replay.run(ctx.passes.executor, ctx.chunks())
         for entry in self._quarantine.found_in_step(ctx.step, ctx.call, self._comm.rank):
-            self._drop_again(ctx, entry)
+            if entry.call == ctx.call or not ctx.own_batch:
+                self._drop_again(ctx, entry)
         if careful := self._context.hints.is_careful_at(ctx.step):
             self._isolate_crash(ctx)
         if careful or (self._compiled and (ctx.step < FIRST_STEPS or ctx.step == self._context.crashed_step)):

@@ -55,6 +55,9 @@ class Guard:
         compiled: Whether the script uses torch.compile.
     """
 
+    expects_calls = False
+    """Whether every update goes through `step`, even one whose optimizer is entered first."""
+
     def __init__(self, context: RunContext, health: HealthMonitor, replay: Replay | None, *, compiled: bool) -> None:
         self._context, self._health, self._undo = context, health, Undo(context.tracked)
         self._recovery = Recovery(context, health, replay, compiled=compiled)
@@ -112,16 +115,18 @@ class Guard:
             return [MicroBatch(n, one, loaded_batches[n], split) for n, one in enumerate(batch)], True
         return [MicroBatch(0, batch, own or (None if self._grouped else loaded_batches[0]), split)], False
 
+    def _step_context(self, executor: Any, batch: Any, split: Split | None, call: int) -> StepContext:
+        passes = ForwardBackward(self._context, executor, self._undo, self._parameters(executor.optimizer))
+        limit = self._context.rollback_log.limit_at(self._position[0])
+        return StepContext(passes, *self._micro_batches(batch, split), *self._position, call, limit)
+
     def step(self, executor: StepExecutor, batch: Any, split: Split | None) -> Step:
         """Makes one checked update from `batch`, which `split` can cut into smaller ones."""
         context, optimizer, step = self._context, executor.optimizer, self._position[0]
         call, self._calls = self._calls, self._calls + 1
         if self._undo.refresh():
             context.tracked.excuse_new_buffers()
-        passes = ForwardBackward(context, executor, self._undo, self._parameters(optimizer))
-        ctx = StepContext(
-            passes, *self._micro_batches(batch, split), *self._position, call, context.rollback_log.limit_at(step)
-        )
+        ctx = self._step_context(executor, batch, split, call)
         optimizer.spent, context.tracked.by_hand = True, False
         if gradients.are_cleared_to_none(optimizer.target):
             optimizer.keeps_gradients = False
@@ -129,8 +134,8 @@ class Guard:
         comm, place = context.comm, context.comm.place
         comm.place = f"inside run.step in step {step:,}" + (f", call {call + 1}" if call else "")
         try:
-            if call not in self._audited:
-                self._audited.add(call)
+            if (kind := 0 if ctx.own_batch else call) not in self._audited:
+                self._audited.add(kind)
                 self._undo.begin_audit()
             self.latest = self._try_until_settled(ctx) if self._recovery.prepare(ctx) else NOT_APPLIED
         except RanksOutOfStep as error:
@@ -214,7 +219,7 @@ class Guard:
             return False
         # A plain loop makes only the first pass, so all that this has left is put back after the second.
         undo = self._undo.fork()
-        after_first = ForwardBackward(self._context, ctx.passes.executor, undo, [])
+        after_first = type(ctx.passes)(self._context, ctx.passes.executor, undo, [])
         undo.begin_audit()
         ctx.passes.undo()
         failed = self._context.comm.any(ctx.passes.run(chunks, low_scale=True).fault is not None)
@@ -223,7 +228,7 @@ class Guard:
         self._report_lost(ctx, [*self._undo.lost, *undo.changed] if failed else undo.lost)
         if failed:
             return False
-        scaler.update()
+        ctx.passes.end_in_overflow()
         return True
 
     @staticmethod

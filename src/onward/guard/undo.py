@@ -58,7 +58,9 @@ class Undo:
         self._tracked = tracked
         self._changing: set[str] = set()
         """Parameters that a pass has been seen to change."""
-        self._changing_attributes: dict[str, set[Route]] = {module.name: set() for module in tracked.modules}
+        self._changing_attributes: dict[str, set[Route]] = {
+            name: set() for name in [*(module.name for module in tracked.modules), *tracked.helpers]
+        }
         self._tables: list[Any] = []
         self._layout: list[int] | None = None
         self._in_layout: list[Any] = []

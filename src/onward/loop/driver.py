@@ -122,7 +122,7 @@ class LoopDriver:
     def _finish(self) -> None:
         self._finish_broken_loop()
         if not self._loops_entered:
-            self.state.checks.check_restructured_model()
+            self.state.checks.check_restructured_model(self._untracked.restructuring.unlike)
         elif (pending := self.session.pending) is not None:
             raise Halt(
                 f"The checkpoint was taken in the script's loop number {pending.position.loop + 1}, and the script now "
@@ -287,7 +287,8 @@ class LoopDriver:
             state.lead_in, state.marks = self._mark_after_loop, []
             state.checks.forget_datasets()
             return True
-        state.checks.check_contents(LoopState.of(pending.stored))
+        contents = LoopState.of(pending.stored).untracked.get("contents", {})
+        state.checks.check_contents(self._untracked.sources.unlike(contents))
         if pending.position.kind != kind:
             raise Halt(
                 f"The checkpoint was taken in run.{pending.position.kind}, where the script now calls run.{kind}. "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +12,6 @@ from onward.checkpoint.loading import LoadedCheckpoint
 from onward.context.run_context import RunContext
 from onward.data import inspection
 from onward.errors import Halt
-from onward.loop.untracked.check import UntrackedStateCheck
 from onward.state import edits
 from onward.utils import units
 
@@ -24,12 +24,11 @@ class ResumeCheck:
 
     Args:
         context: The run's context.
-        untracked: What watches the script's sources and layers.
         compiled: Whether the script uses torch.compile.
     """
 
-    def __init__(self, context: RunContext, untracked: UntrackedStateCheck, *, compiled: bool) -> None:
-        self._context, self._untracked, self._journal = context, untracked, context.journal
+    def __init__(self, context: RunContext, *, compiled: bool) -> None:
+        self._context, self._journal = context, context.journal
         self._tracked, self._accept, self._path = context.tracked, context.settings.accept, context.folder.path
         self.machine = _machine(context, compiled=compiled)
         self.script_seed = torch.initial_seed()
@@ -51,11 +50,14 @@ class ResumeCheck:
             return False
         return self._accept_model(stored, self._model_differences(stored))
 
-    def check_restructured_model(self) -> bool:
-        """Does what `check_model` has put off, now that the script has had its chance to change its layers again."""
+    def check_restructured_model(self, layers_unlike: Callable[[Any], list[str]]) -> bool:
+        """Does what `check_model` has put off, now that the script has had its chance to change its layers again.
+
+        `layers_unlike` takes the stored structure, and names the layers that are not like it.
+        """
         if (stored := self._unchecked) is None:
             return False
-        self._unchecked, unlike = None, self._untracked.restructuring.unlike(stored.state.get("structure", {}))
+        self._unchecked, unlike = None, layers_unlike(stored.state.get("structure", {}))
         differences = self._model_differences(stored)
         if differences and unlike and "model" not in self._accept:
             raise Halt(
@@ -107,11 +109,10 @@ class ResumeCheck:
         self.script_seed = first
         for name in sorted(loop.machine.keys() & self.machine.keys()):
             if loop.machine[name] != self.machine[name]:
-                self._note_inexact(f"{name} was {loop.machine[name]} and is now {self.machine[name]}")
+                self.note_inexact(f"{name} was {loop.machine[name]} and is now {self.machine[name]}")
 
-    def check_contents(self, loop: LoopState) -> None:
-        """Compares the arrays that the script's datasets hold with those that the checkpoint was trained on."""
-        unlike = self._untracked.sources.unlike(loop.untracked.get("contents", {}))
+    def check_contents(self, unlike: list[str]) -> None:
+        """Takes the arrays in the script's datasets that are not those which the checkpoint was trained on."""
         self._other_contents = [f"{place} holds other values" for place in unlike if "data" not in self._accept]
         self._differences += self._other_contents
 
@@ -120,9 +121,9 @@ class ResumeCheck:
         self._step, unlike, self._other_contents = stored.checkpoint.step, self._other_contents, []
         self._announce(found)
         if self._tracked.lost:
-            self._note_inexact(f"{units.some(self._tracked.lost, 3)} could not be put back as it was")
+            self.note_inexact(f"{units.some(self._tracked.lost, 3)} could not be put back as it was")
         if unlike:
-            self._note_inexact(f"the data has changed: {units.some(unlike, 3)}")
+            self.note_inexact(f"the data has changed: {units.some(unlike, 3)}")
 
     def _announce(self, found: list[edits.Edit]) -> None:
         if found:
@@ -133,7 +134,8 @@ class ResumeCheck:
             message = f"The script was edited, and that takes effect {when}: {changes}."
             self._journal.once(changes, "changed", message, what="settings", step=self._step)
 
-    def _note_inexact(self, reason: str) -> None:
+    def note_inexact(self, reason: str) -> None:
+        """Says that the resume is not exact, as soon as the run trains on."""
         if self._finished:  # a finished run that is only loaded stays exact
             self._doubts.append(reason)
         else:
@@ -145,7 +147,7 @@ class ResumeCheck:
             self._finished = False
             self._context.verification.note_extension()
             for reason in self._doubts:
-                self._note_inexact(reason)
+                self.note_inexact(reason)
 
     def warn_if_nothing_was_trained(self) -> None:
         """Warns if a finished run was only loaded, by a script that would have trained other weights."""

@@ -60,7 +60,7 @@ class ScriptState(TrainingState):
             context.policy, context.journal, context.quarantine, context.heartbeat, context.comm,
             lambda: bool(context.signals.received), self.untracked.sources, context.hints,
         )  # fmt: skip
-        self.checks = ResumeCheck(context, self.untracked, compiled=self.compiled)
+        self.checks = ResumeCheck(context, compiled=self.compiled)
         self.marks: list[Any] = []
         self.lead_in: Any = None
         self._entry_random = rng.capture()
@@ -91,7 +91,7 @@ class ScriptState(TrainingState):
         rng.restore(self._entry_random)
 
     def restore(self, stored: LoadedCheckpoint) -> bool:
-        loop, changed = LoopState.of(stored), self.checks.check_restructured_model()
+        loop, changed = LoopState.of(stored), self.checks.check_restructured_model(self.untracked.restructuring.unlike)
         self.marks, self.lead_in = revive(loop.marks), revive(loop.lead_in)
         self.checks.note_restored(stored, self._tracked.restore(stored.state))
         self.untracked.restore(loop.untracked)

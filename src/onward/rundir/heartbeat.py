@@ -22,6 +22,8 @@ from onward.utils.schema import Schema, stored_as
 
 CHANNEL = "ONWARD_CHANNEL"
 """Names the supervisor's private folder on this machine."""
+ATTACH = "ONWARD_ATTACH"
+"""Asks a process to attach to its framework, and holds the options as JSON."""
 DUMP_STACKS = signal.SIGURG
 """Ignored by default, so it is harmless to a process that has not asked for it."""
 

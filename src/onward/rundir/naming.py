@@ -14,6 +14,7 @@ from onward.rundir.heartbeat import RestartHints
 from onward.rundir.layout import Folder
 from onward.utils.log import say
 
+_ATTACHED = ".attached"
 _claimed: dict[str, dict[Path, Path]] = {}
 """For each value of ONWARD_DIR: the folders that this process has asked for, in order, and those that it got."""
 
@@ -30,6 +31,15 @@ def claimed_folders() -> list[str]:
     return list(map(str, _claims().values()))
 
 
+def adopt(folder: Path) -> None:
+    """Keeps a later `Run` out of the folder of an attached training."""
+    _claims()[folder / _ATTACHED] = folder
+
+
+def belongs_to_a_run(folder: Path) -> bool:
+    return any(got == folder and asked.name != _ATTACHED for asked, got in _claims().items())
+
+
 def stand_in_for(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
     """Returns the folder that a `Run` of this process got when it asked for `path`, else `path`."""
     return path if (got := _claims().get(absolute(path))) in (None, absolute(path)) else got or path
@@ -43,7 +53,7 @@ def claim(directory: str | os.PathLike[str], config: Any = None) -> Path:
     return claims[asked]
 
 
-def _first_event(folder: Path) -> dict[str, Any]:
+def first_event(folder: Path) -> dict[str, Any]:
     with suppress(OSError):
         return next((event for event in jsonl.read(Folder(folder).journal) if event.get("event") == "started"), {})
     return {}
@@ -54,7 +64,7 @@ def _under(root: Path, asked: Path, claims: dict[Path, Path]) -> Path:
     numbered = (root / f"run-{number}" for number in itertools.count(2))
     existing = list(itertools.takewhile(os.path.isdir, numbered))
     for folder in existing:  # the script may pass over runs that have finished
-        if _first_event(folder).get("asked") == str(asked):
+        if first_event(folder).get("asked") == str(asked):
             return folder
     if not claims or asked == root:
         return root
@@ -68,7 +78,7 @@ def _after_restart(asked: Path, config: Any, claims: dict[Path, Path]) -> Path:
     if named_alike or len(claims) >= len(earlier) or any(Folder(asked).checkpoints.glob("step-*")):
         return asked
     folder, first_rank = earlier[len(claims)], os.environ.get("RANK", "0") == "0"
-    if _first_event(folder).get("config") == json.loads(json.dumps(config, default=str, skipkeys=True)):
+    if first_event(folder).get("config") == json.loads(json.dumps(config, default=str, skipkeys=True)):
         if first_rank:
             say(f"The script now names {asked}, but the run that is being restarted is in {folder}, and goes on there.")
         return folder

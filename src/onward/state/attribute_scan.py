@@ -172,6 +172,8 @@ class AttributeScan:
     """Whether to look into other libraries' objects too, which is safe only where nothing is written back."""
     arrays: bool = True
     """Whether a digest covers the arrays' values, which takes a pass over each."""
+    chosen: Callable[[str], bool] | None = None
+    """Tells which of the root's own attributes to read, if not all."""
     found: dict[Route, Attribute] = field(default_factory=dict)
     entered: dict[int, tuple[Any, Route]] = field(default_factory=dict)
     """The objects that were looked into, by id, each with the first route that led to it."""
@@ -198,6 +200,8 @@ class AttributeScan:
                 if attributes_of(parameter):  # such as a binary network's real-valued weights
                     self._enter(parameter, (*route, name), depth)
         for key, value in _items_of(holder):
+            if not route and self.chosen is not None and not self.chosen(key):
+                continue
             if (seen := self.read(value)) is not None:
                 self.found[(*route, key)] = seen
                 if seen.kind is ValueKind.OBJECT and self.is_open(value):

@@ -82,6 +82,13 @@ class Attributes:
     def as_set_up(self) -> dict[Route, Attribute]:
         return self._first
 
+    def declare_as(self, earlier: Attributes) -> None:
+        """Counts as changed the plain values that differ from what `earlier` first saw of the same object."""
+        for route, first in earlier._first.items():
+            if route in self._first and first.kind is self._first[route].kind is ValueKind.DATA:
+                self._first = self._first | {route: first} if first.digest != self._first[route].digest else self._first
+                self._copies[route] = earlier._copies.get(route, _ABSENT)
+
     def accept_edits(self) -> None:
         """Takes what the script has set since the run was entered, and before its first loop, as set up."""
         self._first = dict(self._first)

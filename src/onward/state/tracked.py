@@ -108,8 +108,14 @@ def is_accelerator(value: Any) -> bool:
 class Tracked:
     """Everything that a checkpoint holds of the script's: its tracked objects, and its data's plain attributes."""
 
-    def __init__(self, objects: Mapping[str, Any], variables: Callable[[], Mapping[int, str]] = dict) -> None:
-        """Makes a handler for each object. `variables` gives the script's names for its parameters, by id."""
+    def __init__(
+        self, objects: Mapping[str, Any], variables: Callable[[], Mapping[int, str]] = dict, apart: Collection[Any] = ()
+    ) -> None:
+        """Makes a handler for each object.
+
+        `variables` gives the script's names for its parameters, by id. What is `apart` is stored in another way, and
+        is passed over where an attribute refers to it.
+        """
         if not isinstance(objects, Mapping) or not all(isinstance(name, str) for name in objects):
             raise UsageError("Name the objects to track, as in Run(directory, dict(model=model, optimizer=optimizer)).")
         self.handlers: dict[str, StateHandler] = {}
@@ -118,7 +124,7 @@ class Tracked:
         self.excused: dict[str, str] = {}
         """Tensors that were not finite to begin with, such as masks of -inf, and how."""
         # Each kind is restored after those that it refers to.
-        self._variables = variables
+        self._variables, self._apart = variables, apart
         order = sorted(objects.items(), key=lambda item: (is_scheduler(item[1]), isinstance(item[1], Optimizer)))
         for name, target in order:
             if target is not None:
@@ -132,6 +138,8 @@ class Tracked:
         """By the name of a tracked object, or of a variable that holds a source of data in use."""
         self.sources: dict[str, Attributes] = {}
         """All that may come into use as a source of data."""
+        self.helpers: list[str] = []
+        """The names in `attributes` that `watch_helper` has added."""
         self._elsewhere = self.stored_ids()
         for name, handler in self.handlers.items():
             if isinstance(handler, ModuleHandler | OptimizerHandler):
@@ -174,7 +182,7 @@ class Tracked:
 
     def stored_ids(self) -> IdentitySet:
         """Returns the tracked objects, and the tensors that their state dicts are known to hold."""
-        held = [handler.target for handler in self.handlers.values()]
+        held = [*self._apart, *(handler.target for handler in self.handlers.values())]
         # Holding an optimizer's state would keep a second copy alive wherever a step or a load replaces it.
         states = weakref.WeakValueDictionary[int, torch.Tensor]()
         for handler in self.handlers.values():
@@ -194,6 +202,21 @@ class Tracked:
         return Attributes(
             name, source, lambda: AttributeScan(self._elsewhere.including(apart), _IN_A_SOURCE, generators=False)
         )
+
+    def watch_helper(self, name: str, helper: Any, chosen: Callable[[str], bool]) -> None:
+        """Stores and undoes changes to the `chosen` attributes of an object that takes part in each step."""
+        self.helpers.append(name)
+        self.attributes[name] = Attributes(
+            name, helper, lambda: AttributeScan(self._elsewhere, _IN_A_SOURCE, chosen=chosen)
+        )
+
+    def declare_as(self, earlier: Tracked) -> None:
+        """Takes the objects to have been set up as `earlier` saw them, before a framework loaded its own checkpoint."""
+        for name in self.handlers.keys() & earlier.handlers.keys():
+            if isinstance(handler := self.handlers[name], OptimizerHandler | SchedulerHandler):
+                handler.declare_as(earlier.handlers[name])
+        for name in self.attributes.keys() & earlier.attributes.keys():
+            self.attributes[name].declare_as(earlier.attributes[name])
 
     def changes(self, names: Iterable[str] | None = None, **options: Any) -> dict[str, Changes]:
         """Returns the attributes that training has changed, by object."""

@@ -93,6 +93,9 @@ class EditableHandler(StateHandler):
     def carry(self, before: Any, now: Any, stored: Any) -> Any:
         return carry(before, now, stored, [])
 
+    def declare_as(self, earlier: Any) -> None:
+        self.declared = earlier.declared
+
     def declare(self) -> None:
         self.declared = self.settings()
         if self.target in _LEFT_BY_EARLIER_RUN:

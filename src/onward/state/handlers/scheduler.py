@@ -54,6 +54,9 @@ class SchedulerHandler(EditableHandler):
     def settings(self) -> Any:
         return pytree.clone(self.state())
 
+    def declare_as(self, earlier: Any) -> None:
+        self.declared, self._first_rates = earlier.declared, earlier._first_rates
+
     def notes(self) -> dict[str, Any]:
         return {"declared": self.declared, "class": type(self.target).__name__}
 

@@ -1,0 +1,1 @@
+"""Following a loader that a framework iterates, without changing its order or its random draws."""

@@ -1,0 +1,1 @@
+"""Onward under Lightning, whether it is imported as `lightning` or as `pytorch_lightning`."""

@@ -1,0 +1,70 @@
+"""`ModelCheckpoint`'s files, on a disk that may be full, and in steps that are run again."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from onward.integrations import outputs
+from onward.integrations.driver import AttachedDriver
+from onward.integrations.lightning.progress import is_a
+from onward.integrations.loggers import LoggerMarks
+from onward.integrations.patching import Patches
+
+METHODS = ("file_exists", "_save_topk_checkpoint", "_save_last_checkpoint")
+
+
+class ModelFiles:
+    """Passes over a file that does not fit, and waits for room for one of the best by a monitored value."""
+
+    def __init__(self, trainer: Any, driver: AttachedDriver, patches: Patches) -> None:
+        self._trainer, self._driver, self._needed, self._failed = trainer, driver, True, False
+        self._written = LoggerMarks(driver.context.folder.path / "outputs.json", writes=trainer.is_global_zero)
+        self._now: set[str] = set()
+        patches.wrap(trainer.strategy, "save_checkpoint", self._write)
+        patches.wrap(trainer.strategy, "remove_checkpoint", self._remove)
+        for callback in (one for one in trainer.callbacks if is_a(one, "ModelCheckpoint")):
+            patches.wrap(callback, "file_exists", self._exists)
+            patches.wrap(
+                callback, "_save_topk_checkpoint", functools.partial(self._save, callback, bool(callback.monitor))
+            )
+            patches.wrap(callback, "_save_last_checkpoint", functools.partial(self._save, callback, False))
+
+    def forget_steps(self) -> None:
+        """Notes that the run has gone back."""
+        self._now.clear()
+
+    def _exists(self, exists: Callable[..., bool], path: Any, *given: Any, **named: Any) -> bool:
+        """Denies a file that this run wrote in a step that it is running again, so that it is not given a `-v1`."""
+        first = self._written.identity(str(path))
+        again = first is not None and first >= self._trainer.global_step and str(path) not in self._now
+        return exists(path, *given, **named) and not again
+
+    def _save(self, callback: Any, needed: bool, save: Callable[..., Any], *given: Any, **named: Any) -> None:
+        before, self._needed = {key: copy.copy(value) for key, value in callback.state_dict().items()}, needed
+        try:
+            save(*given, **named)
+            if self._driver.context.comm.any(self._failed):
+                callback.load_state_dict(before)
+        finally:
+            self._needed, self._failed = True, False
+
+    def _write(self, write: Callable[..., Any], checkpoint: Any, path: Any, *given: Any, **named: Any) -> None:
+        self._now.add(str(path))
+        if self._written.identity(str(path)) is None:
+            self._written.identify(str(path), self._trainer.global_step)
+        call, driver = functools.partial(write, checkpoint, path, *given, **named), self._driver
+        if self._needed:
+            outputs.insist(call, str(path), driver.context.policy.disk_wait, driver)
+        elif not outputs.attempt(call, str(path), driver):
+            self._failed = True
+            with suppress(OSError):
+                os.unlink(path)
+
+    def _remove(self, remove: Callable[..., Any], *given: Any, **named: Any) -> None:
+        if not self._failed:
+            remove(*given, **named)

@@ -1,0 +1,97 @@
+"""What an attached script is asked to do, and which folder each of its trainings gets."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from onward.context.settings import Settings
+from onward.rundir import checkpoint_index, naming
+from onward.rundir.heartbeat import CHANNEL
+from onward.rundir.layout import Folder
+
+
+@dataclass(frozen=True)
+class AttachOptions:
+    """Can be pickled, for the ranks that Lightning spawns.
+
+    Args:
+        root: The folder of the first training. Later ones get `run-2`, `run-3` and so on inside it.
+        settings: Keyword arguments of `Settings.parse`.
+        claims: Where the processes of one attempt note the folders that they have used. Without it, every training
+            gets `root`.
+    """
+
+    root: Path
+    settings: dict[str, Any] = field(default_factory=dict)
+    claims: Path | None = None
+
+    @classmethod
+    def from_supervisor(cls, asked: dict[str, Any]) -> AttachOptions:
+        """Takes the options of `onward run`."""
+        channel, root = os.environ.get(CHANNEL), os.environ.get("ONWARD_DIR") or asked["directory"]
+        return cls(naming.absolute(root), asked["settings"], Path(channel) if channel else private_claims())
+
+    def claim(self, output: str, config: dict[str, Any]) -> Settings:
+        """Chooses the folder of a training whose own results go to `output`. All ranks call it together."""
+        together = dist.is_available() and dist.is_initialized()
+        chosen = [self._choose(str(naming.absolute(output))) if not together or dist.get_rank() == 0 else self.root]
+        if together:
+            dist.broadcast_object_list(chosen)
+        if self.claims is not None:
+            naming.adopt(chosen[0])
+        return Settings.parse(output, config=config, folder=chosen[0], **self.settings)
+
+    def _choose(self, output: str) -> Path:
+        if self.claims is None:
+            return self.root
+        existing = [self.root, *itertools.takewhile(os.path.isdir, self._numbered())]
+        # The script may pass over trainings that have finished.
+        own = [folder for folder in existing if naming.first_event(folder).get("asked") == output]
+        return next(folder for folder in itertools.chain(own, [self.root], self._numbered()) if self._take(folder))
+
+    def _numbered(self) -> Any:
+        return (self.root / f"run-{number}" for number in itertools.count(2))
+
+    def _marker(self, folder: Path) -> Path:
+        assert self.claims is not None
+        return self.claims / f"claim-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}"
+
+    def _take(self, folder: Path) -> bool:
+        if naming.belongs_to_a_run(folder):
+            return False
+        try:
+            self._marker(folder).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def release(self, folder: Path) -> None:
+        """Lets the next training go on with one that has not finished."""
+        if self.claims is not None:
+            with suppress(OSError):
+                self._marker(folder).unlink()
+
+
+def has_checkpoint(settings: Settings) -> bool:
+    return bool(checkpoint_index.find(Folder(settings.directory)))
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="onward-claims-")
+
+
+def private_claims(name: str = "") -> Path:
+    """Returns a folder for claims that lasts as long as this process."""
+    (folder := Path(_scratch().name, name)).mkdir(exist_ok=True)
+    return folder

@@ -1,0 +1,1 @@
+"""Onward under the Hugging Face `Trainer`."""

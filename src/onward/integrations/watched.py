@@ -1,0 +1,163 @@
+"""Finding what training may change in a script that names nothing to track."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import itertools
+import sys
+import types
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from onward.errors import UsageError
+from onward.state import serialization
+from onward.state.attribute_scan import SOURCES, attributes_of, closure_of, is_users_class, is_users_file, spell
+from onward.state.handlers.scheduler import is_scheduler
+from onward.state.tracked import Tracked, is_accelerator
+
+Chosen = Callable[[str], bool]
+Helpers = dict[str, tuple[Any, Chosen]]
+"""By name: an object that takes part in training, and which of its attributes may be state."""
+
+
+def named(objects: Iterable[Any]) -> dict[str, Any]:
+    """Names objects by their classes, so that adding one does not rename the others."""
+    counts, found = Counter[str](), {}
+    for one in objects:
+        counts[name := type(one).__name__] += 1
+        found[name if counts[name] == 1 else f"{name} {counts[name]}"] = one
+    return found
+
+
+def assigned_by(kind: type) -> set[str]:
+    """Returns the attributes that the methods of a class give to `self`."""
+    return {
+        now.argval
+        for function in _functions_of(kind)
+        for before, now in itertools.pairwise(dis.get_instructions(function))
+        if now.opname == "STORE_ATTR"
+        and (before.argval[-1] if type(before.argval) is tuple else before.argval) == "self"
+    }
+
+
+def _names_in(owner: Any) -> set[str]:
+    """Returns the global names and attributes that a function mentions."""
+    codes, found = [function.__code__ for function in _functions_of(owner)], set()
+    while codes:
+        found |= set((code := codes.pop()).co_names)
+        codes += [one for one in code.co_consts if isinstance(one, types.CodeType)]
+    return found
+
+
+def _functions_of(owner: Any) -> Iterator[types.FunctionType]:
+    for member in vars(owner).values() if isinstance(owner, type) else [owner]:
+        member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+        if isinstance(member, types.FunctionType) and isinstance(inner := inspect.unwrap(member), types.FunctionType):
+            yield inner
+
+
+def _users_functions(objects: Iterable[Any]) -> list[types.FunctionType]:
+    """Returns the script's own methods of `objects`, the functions that they hold, and those that these call."""
+    waiting: list[Any] = []
+    for one in objects:
+        waiting += [kind for kind in type(one).__mro__ if is_users_class(kind)]
+        waiting += [value for value in (one, *attributes_of(one).values()) if isinstance(value, types.FunctionType)]
+    found: dict[types.FunctionType, None] = {}
+    for owner in (queue := list(dict.fromkeys(waiting))):
+        for function in _functions_of(owner):
+            file = function.__globals__.get("__file__")
+            if function not in found and is_users_file(file) and not function.__module__.startswith("onward."):
+                found[function] = None
+                used = [function.__globals__.get(name) for name in sorted(_names_in(function))]
+                queue += [one for one in (*used, *closure_of(function).values()) if isinstance(one, types.FunctionType)]
+    return list(found)
+
+
+def _script_helpers(objects: Iterable[Any]) -> Helpers:
+    """Returns the global and enclosed variables that the script's own code in `objects` uses."""
+    used: dict[str, set[str]] = {}
+    enclosed = types.SimpleNamespace()
+    for function in _users_functions(objects):
+        if (
+            getattr(sys.modules.get(name := function.__globals__.get("__name__", "")), "__dict__", None)
+            is function.__globals__
+        ):
+            used.setdefault(name, set()).update(_names_in(function))
+        for variable, value in closure_of(function).items():
+            if variable != "__class__" and all(value is not one for one in vars(enclosed).values()):
+                setattr(
+                    enclosed, variable if not hasattr(enclosed, variable) else f"{function.__name__} {variable}", value
+                )
+    found: Helpers = {
+        "script" if name in ("__main__", "__mp_main__") else name: (sys.modules[name], names.__contains__)
+        for name, names in used.items()
+    }
+    return found | ({"closure": (enclosed, lambda _: True)} if vars(enclosed) else {})
+
+
+def _has_state(value: Any) -> bool:
+    if isinstance(value, (type, types.ModuleType, *SOURCES)) or is_accelerator(value):
+        return False
+    return all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def _held_by(helpers: Helpers, known: Sequence[Any]) -> dict[str, Any]:
+    """Returns the modules, optimizers and other objects with a state dict that helpers hold, such as an average."""
+    seen = {id(one) for one in known}
+    seen |= {id(part) for one in known if isinstance(one, nn.Module) for part in one.modules()}
+    weights = {id(p) for one in known if isinstance(one, nn.Module) for p in one.parameters()}
+    found = {}
+    for name, (helper, chosen) in helpers.items():
+        for key, value in list(attributes_of(helper).items()):
+            if id(value) in seen or not _has_state(value) or not chosen(key):
+                continue
+            inner = getattr(value, "optimizer", None) if isinstance(value, Optimizer) else None
+            own = {id(p) for p in value.parameters()} if isinstance(value, nn.Module) else set()
+            if id(inner) not in seen and not (own and own <= weights) and _can_be_stored(value):
+                found[f"{name}.{key}"] = value
+            seen.add(id(value))
+    return found
+
+
+def _can_be_stored(value: Any) -> bool:
+    if isinstance(value, Optimizer) or is_scheduler(value):
+        return True
+    try:
+        serialization.Encoder().encode((trial := Tracked({"it": value})).capture())
+    except (UsageError, TypeError, NotImplementedError):
+        return False
+    trial.close()
+    return True
+
+
+def track(core: Mapping[str, Any], helpers: Helpers, others: Sequence[Any], apart: Sequence[Any]) -> Tracked:
+    """Returns all that a checkpoint must hold, besides the framework's progress and the place in the data.
+
+    Args:
+        core: The model, the optimizers, the schedulers and the scaler, by name.
+        helpers: The trainer and its callbacks.
+        others: More objects whose code may use the script's variables, such as the datasets.
+        apart: What is stored in another way, or must not be.
+    """
+    layers = [part for one in core.values() if isinstance(one, nn.Module) for part in one.modules()]
+    helpers = helpers | _script_helpers([*layers, *(helper for helper, _ in helpers.values()), *others])
+    owners = [helper for helper, _ in helpers.values()]
+    tracked = Tracked({**core, **_held_by(helpers, [*core.values(), *apart, *owners])}, apart=[*apart, *owners])
+    for name, (helper, chosen) in helpers.items():
+        tracked.watch_helper(name, helper, chosen)
+    return tracked
+
+
+def unstorable(tracked: Tracked) -> list[str]:
+    """Returns the attributes that training has given an object which may hold state, and that cannot be stored."""
+    return [
+        spell(name, route)
+        for name, attributes in tracked.attributes.items()
+        for route, value in attributes.unstorable().items()
+        if isinstance(value, Iterator) or _has_state(value) or is_users_class(type(value))
+    ]

@@ -1,0 +1,256 @@
+"""Scripts for the Hugging Face Trainer and for Lightning that know nothing of Onward, and a warm process to fork them."""
+
+import gc
+import importlib
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import sys
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import processes
+import torch
+from processes import die, first_time
+
+import onward
+
+
+@dataclass(frozen=True)
+class Case:
+    """What the script trains, and what befalls it. A `trouble` is keyed by the number of the forward pass."""
+
+    framework: str
+    rows: int = 22
+    accumulate: int = 1
+    workers: int = 0
+    persistent: bool = False
+    stream: bool = False
+    epochs: int = 3
+    rate: float = 0.01
+    patience: int = 0
+    bad: dict = field(default_factory=dict)
+    trouble: dict = field(default_factory=dict)
+    options: dict = field(default_factory=dict)
+    """For the framework."""
+    resume: str | None = None
+    output: str = "out"
+    attach: dict | None = None
+
+    def attached(self, directory="run", every=2, **changes):
+        policy = changes.pop("policy", None)
+        return replace(self, attach={"directory": directory, "every": every, "policy": policy}, **changes)
+
+
+def _sample(case, row):
+    if case.bad.get(row) == "unreadable":
+        raise OSError("truncated file")
+    points = torch.randn(4, generator=torch.Generator().manual_seed(row))
+    noise = 0.01 * (torch.rand(4) + random.random() + np.random.rand())
+    return {
+        "points": points * torch.nan if case.bad.get(row) == "nan" else points + noise,
+        "ids": torch.tensor(99 if case.bad.get(row) == "id" else row % 5),
+        "labels": points.sum(),
+    }
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, case):
+        self.case = case
+
+    def __len__(self):
+        return self.case.rows
+
+    def __getitem__(self, row):
+        return _sample(self.case, row)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, case):
+        self.case = case
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        rows = list(range(self.case.rows))[slice(worker.id, None, worker.num_workers) if worker else slice(None)]
+        random.shuffle(rows)
+        return (_sample(self.case, row) for row in rows)
+
+
+def fill(folder):
+    try:
+        with open(Path(folder, "ballast"), "wb", buffering=0) as file:
+            while True:
+                file.write(bytes(4096))
+    except OSError:
+        return
+
+
+class Network(torch.nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.case, self.calls = case, 0
+        self.table = torch.nn.Embedding(5, 4)
+        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Dropout(0.2), torch.nn.Linear(64, 1))
+
+    def forward(self, points, ids, labels):
+        self.calls += self.training
+        loss = (self.layers(points + self.table(ids))[:, 0] - labels).square().mean()
+        kind = self.case.trouble.get(self.calls if self.training else -self.calls, "")
+        if self.training and "memory" in self.case.trouble.values() and len(points) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        last_rank = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+        if kind and last_rank and first_time(f"trouble {self.calls} {self.training}"):
+            match kind:
+                case "kill":
+                    die()
+                case "stop":
+                    os.kill(os.getpid(), signal.SIGTERM)
+                case "nan":
+                    loss = loss * torch.nan
+                case "error":
+                    raise RuntimeError("a passing fault")
+                case "spoil":
+                    self.layers[0].weight.data[0] = torch.nan
+                case "fill":
+                    fill(Path(self.case.output).parent)
+                case "free":
+                    Path(self.case.output).with_name("ballast").unlink()
+        return {"loss": loss}
+
+
+def _transformers(case):
+    from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
+
+    class Average(TrainerCallback):
+        def __init__(self):
+            self.total = torch.zeros(())
+
+        def on_step_end(self, *_, model, **__):
+            self.total = 0.9 * self.total + model.table.weight.detach().sum() + torch.rand(())
+
+    options = {
+        "per_device_train_batch_size": 4, "gradient_accumulation_steps": case.accumulate, "learning_rate": case.rate,
+        "num_train_epochs": case.epochs, "max_steps": 5 * case.epochs if case.stream else -1, "eval_strategy": "steps",
+        "eval_steps": 4, "save_steps": 4, "logging_steps": 3, "disable_tqdm": True, "use_cpu": True, "report_to": [],
+        "dataloader_num_workers": case.workers, "dataloader_persistent_workers": case.persistent,
+        "dataloader_pin_memory": False, "load_best_model_at_end": bool(case.patience),
+    }  # fmt: skip
+    callbacks = [average := Average(), *([EarlyStoppingCallback(case.patience, 10.0)] if case.patience else [])]
+    trainer = Trainer(
+        Network(case), TrainingArguments(case.output, **options | case.options), callbacks=callbacks,
+        train_dataset=(Stream if case.stream else Rows)(case), eval_dataset=Rows(Case("", rows=8)),
+    )  # fmt: skip
+    ended = trainer.train(case.resume)
+    history = [{key: one[key] for key in ("step", "loss", "eval_loss") if key in one} for one in trainer.state.log_history]
+    facts = {"history": history, "steps": ended.global_step, "loss": ended.training_loss, "average": average.total}
+    return trainer.model.state_dict() | facts | {"best": Path(trainer.state.best_model_checkpoint or "").name}
+
+
+def _lightning(case):
+    import torchmetrics
+
+    library = __import__("pytorch_lightning") if case.framework == "pytorch_lightning" else __import__("lightning").pytorch
+
+    def loader(dataset, **options):
+        workers = {"num_workers": case.workers, "persistent_workers": case.persistent}
+        return torch.utils.data.DataLoader(dataset, 4, **workers, **options)
+
+    class Module(library.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network, self.mean, self.history = Network(case), torchmetrics.MeanMetric(), []
+            self.automatic_optimization = not case.options.get("by_hand")
+
+        def train_dataloader(self):
+            return loader(Stream(case)) if case.stream else loader(Rows(case), shuffle=True)
+
+        def val_dataloader(self):
+            return loader(Rows(Case("", rows=8)))
+
+        def training_step(self, batch):
+            loss = self.network(**batch)["loss"]
+            self.mean(loss.detach().nan_to_num())
+            self.log("loss", loss, on_epoch=True, sync_dist=True)
+            self.log("mean", self.mean, on_step=False, on_epoch=True)
+            if not self.automatic_optimization:
+                self.optimizers().zero_grad()
+                self.manual_backward(loss)
+                self.optimizers().step()
+            return loss
+
+        def validation_step(self, batch):
+            self.log("val", self.network(**batch)["loss"], sync_dist=True)
+
+        def on_train_epoch_end(self):
+            self.history.append({name: float(value) for name, value in self.trainer.callback_metrics.items()})
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), case.rate)
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)]
+
+    best = library.callbacks.ModelCheckpoint(monitor="val", save_last=True)
+    stopping = [library.callbacks.EarlyStopping("val", 10.0, case.patience)] if case.patience else []
+    options = {
+        "max_epochs": case.epochs, "accumulate_grad_batches": case.accumulate, "val_check_interval": 4, "logger": False,
+        "log_every_n_steps": 2, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu",
+        "devices": int(os.environ.get("WORLD_SIZE", 1)), "callbacks": [best, *stopping],
+    } | {key: value for key, value in case.options.items() if key != "by_hand"}  # fmt: skip
+    if isinstance(options["logger"], list):
+        options["logger"] = [getattr(library.loggers, kind)(**named) for kind, named in options["logger"]]
+    trainer, module = library.Trainer(default_root_dir=case.output, **options), Module()
+    trainer.fit(module, ckpt_path=case.resume)
+    facts = {"history": module.history, "steps": trainer.global_step, "best": Path(best.best_model_path).name}
+    return module.network.state_dict() | facts
+
+
+def script(case):
+    onward.seed(0)
+    if case.attach is not None:
+        onward.attach(**case.attach)
+    result = (_transformers if case.framework == "transformers" else _lightning)(case)
+    if os.environ.get("RANK", "0") == "0":
+        torch.save(result | {"draw": torch.rand(1)}, "result.pt")
+
+
+def warm_up():
+    for name in ("lightning", "onward.integrations.transformers.entry", "onward.integrations.lightning.entry"):
+        importlib.import_module(name)
+    importlib.import_module("transformers").EarlyStoppingCallback()
+    gc.freeze()
+    torch.set_num_threads(1)
+
+
+@dataclass
+class Ended:
+    code: int
+    err: str
+
+    def ok(self):
+        assert self.code == 0, self.err
+        return self
+
+
+def fork(function, args, ranks, environment, directory):
+    """Runs in the warm process. A rank that fails ends the others, as under torchrun."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    with tempfile.NamedTemporaryFile() as err:
+        waiting = []
+        for rank in map(str, range(ranks)):
+            own = environment | (meeting | {"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 else {})
+            arguments = (function, args, {}, os.devnull, err.name, own, directory)
+            waiting.append(multiprocessing.get_context("fork").Process(target=processes._main, args=arguments))
+            waiting[-1].start()
+        for process in reversed(waiting):
+            process.join(1 if waiting[-1].exitcode == -signal.SIGKILL else 90)
+            try:
+                os.killpg(process.pid, signal.SIGKILL)
+            except ProcessLookupError:
+                pass
+            process.join()
+        sys.stdout.flush()
+        return Ended(next((one.exitcode for one in reversed(waiting) if one.exitcode), 0), Path(err.name).read_text())

@@ -1,0 +1,155 @@
+"""Onward attached to Lightning and to the Hugging Face Trainer, against the same scripts run alone."""
+
+import os
+import signal
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import framework_scripts
+import processes
+import pytest
+import torch
+from framework_scripts import Case
+from training import assert_equal, events, status
+
+import onward
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+both = pytest.mark.parametrize("framework", ["transformers", "lightning"])
+
+
+class Scripts:
+    """Forks each attempt from one process, since importing these libraries takes seconds."""
+
+    def __init__(self, pool):
+        self._pool = pool
+
+    def call(self, function, *args, ranks=1):
+        return self._pool.submit(framework_scripts.fork, function, args, ranks, dict(os.environ), os.getcwd()).result()
+
+    def attempt(self, case, ranks=1):
+        return self.call(framework_scripts.script, case, ranks=ranks)
+
+    def result(self, case, ranks=1, restarts=0):
+        for _ in range(restarts):
+            ended = self.attempt(case, ranks)
+            assert ended.code in (-signal.SIGKILL, 128 + signal.SIGTERM), ended.err
+        self.said = self.attempt(case, ranks).ok().err
+        return torch.load("result.pt")
+
+    def alone(self, case, ranks=1):
+        self.attempt(replace(case, output="alone"), ranks).ok()
+        return torch.load("result.pt")
+
+    def supervised(self, case, ranks):
+        """Starts it again, as `onward run` would. A rank that fails before a collective of the script's must exit."""
+        for _ in range(8):
+            if not (ended := self.attempt(case, ranks)).code:
+                break
+        return ended.ok() and torch.load("result.pt")
+
+
+@pytest.fixture(scope="module")
+def scripts():
+    with ProcessPoolExecutor(1, processes._context, framework_scripts.warm_up) as pool:
+        yield Scripts(pool)
+
+
+def assert_exact(directory="run"):
+    found = status(directory)
+    assert (found["state"], found["inexact"]) == ("finished", [])
+    assert not [one["message"] for one in events(directory, "changed")]
+
+
+LOADERS = {
+    "plain": {},
+    "accumulating": {"accumulate": 4},
+    "workers": {"workers": 2, "accumulate": 2},
+    "persistent workers": {"workers": 2, "persistent": True},
+    "stream": {"stream": True, "accumulate": 2},
+    "stream with workers": {"stream": True, "workers": 2},
+}
+
+
+@both
+@pytest.mark.parametrize("loader", LOADERS)
+def test_killed_anywhere_it_ends_with_the_bits_of_the_script_alone(scripts, framework, loader):
+    case = Case(framework, **LOADERS[loader])
+    trouble = {3: "kill", 5: "stop", 10: "kill", 14: "kill"}
+    assert_equal(scripts.result(case.attached(every=1, trouble=trouble), restarts=4), scripts.alone(case))
+    assert_exact()
+
+
+@both
+def test_two_ranks_that_are_killed_and_stopped_end_with_the_same_bits(scripts, framework):
+    case = Case(framework, rows=44, accumulate=2)
+    trouble = {3: "stop", 9: "kill", 12: "nan"}
+    assert_equal(scripts.result(case.attached(every=1, trouble=trouble), 2, restarts=2), scripts.alone(case, 2))
+    assert_exact()
+
+
+@both
+def test_a_passing_fault_changes_no_bit(scripts, framework):
+    case = Case(framework, accumulate=3)
+    trouble = {1: "nan", 2: "error", 6: "nan", 11: "error", 15: "spoil", -12: "kill"}
+    assert_equal(scripts.result(case.attached(trouble=trouble), restarts=framework == "transformers"), scripts.alone(case))
+    assert_exact()
+    assert len(events("run", "rolled_back")) == 1 and not events("run", "quarantined")
+
+
+@both
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_bad_samples_are_named_by_their_rows_and_a_kill_changes_nothing(scripts, framework, ranks):
+    case = Case(framework, rows=44, accumulate=2, epochs=2, bad={5: "nan", 17: "id", 30: "unreadable"})
+    calm = scripts.supervised(case.attached("calm", output="other"), ranks)
+    assert sorted(one["index"] for one in events("calm", "quarantined")) == [5, 17, 30]
+    assert all(one.isfinite().all() for one in calm.values() if isinstance(one, torch.Tensor))
+    killed = case.attached(every=100, trouble={10: "kill"})
+    assert_equal(scripts.supervised(killed, ranks), calm)
+    assert_exact()
+
+
+@both
+def test_a_batch_that_does_not_fit_in_memory_is_split(scripts, framework):
+    result = scripts.result(Case(framework, epochs=1).attached(trouble={0: "memory"}))
+    assert result["steps"] == 6 and events("run", "split") and not events("run", "quarantined")
+
+
+@both
+def test_a_run_that_stopped_early_stays_finished(scripts, framework):
+    case = Case(framework, epochs=9, patience=2)
+    alone = scripts.alone(case)
+    assert alone["steps"] < 30
+    assert_equal(scripts.result(case.attached(trouble={10: "kill"}), restarts=1), alone)
+    assert_equal(scripts.result(case.attached(trouble={1: "kill", alone["steps"] + 1: "kill"})), alone)
+    assert_exact()
+
+
+@both
+def test_an_edited_learning_rate_takes_effect_and_a_higher_goal_goes_on(scripts, framework):
+    case = Case(framework).attached(trouble={8: "stop"})
+    scripts.attempt(case)
+    before = onward.load("run")["model"]
+    scripts.result(replace(case, rate=0.0))
+    assert "lr" in scripts.said and "takes effect from step 8" in scripts.said
+    assert all(torch.equal(value, before[key]) for key, value in onward.load("run")["model"].items() if "layers" in key)
+    assert scripts.result(replace(case, epochs=4))["steps"] == 24
+
+
+@both
+def test_a_script_that_resumes_by_itself_is_taken_over(scripts, framework):
+    case = Case(framework, options={"save_steps": 8} if framework == "transformers" else {})
+    scripts.attempt(replace(case, output="first", trouble={12: "kill"}))
+    case = replace(case, resume="first/checkpoint-8" if framework == "transformers" else "first/checkpoints/last.ckpt")
+    killed = case.attached(every=1, trouble={3: "kill", 7: "kill"})
+    assert_equal(scripts.result(killed, restarts=2), scripts.alone(case))
+    assert_exact()
+
+
+@both
+def test_a_full_disk_under_the_script_s_own_checkpoints_does_not_end_the_run(scripts, framework, small_disk):
+    disk = small_disk("3m")
+    case = Case(framework, options={"val_check_interval": 6, "limit_val_batches": 0} if framework == "lightning" else {})
+    full = case.attached(output=str(disk / "out"), trouble={5: "fill", 15: "free"})
+    assert_equal(scripts.result(full), scripts.alone(case))
+    assert "The disk has no room for" in scripts.said
