@@ -1,4 +1,4 @@
-"""Scripts for the Hugging Face Trainer and for Lightning that know nothing of Onward, and a warm process to fork them."""
+"""Scripts for the Hugging Face Trainer and for Lightning, and a warm process to fork them from."""
 
 import gc
 import importlib
@@ -7,8 +7,8 @@ import os
 import random
 import signal
 import socket
-import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -145,7 +145,9 @@ def _transformers(case):
         train_dataset=(Stream if case.stream else Rows)(case), eval_dataset=Rows(Case("", rows=8)),
     )  # fmt: skip
     ended = trainer.train(case.resume)
-    history = [{key: one[key] for key in ("step", "loss", "eval_loss") if key in one} for one in trainer.state.log_history]
+    history = [
+        {key: one[key] for key in ("step", "loss", "eval_loss") if key in one} for one in trainer.state.log_history
+    ]
     facts = {"history": history, "steps": ended.global_step, "loss": ended.training_loss, "average": average.total}
     return trainer.model.state_dict() | facts | {"best": Path(trainer.state.best_model_checkpoint or "").name}
 
@@ -153,7 +155,9 @@ def _transformers(case):
 def _lightning(case):
     import torchmetrics
 
-    library = __import__("pytorch_lightning") if case.framework == "pytorch_lightning" else __import__("lightning").pytorch
+    library = (
+        __import__("pytorch_lightning") if case.framework == "pytorch_lightning" else __import__("lightning").pytorch
+    )
 
     def loader(dataset, **options):
         workers = {"num_workers": case.workers, "persistent_workers": case.persistent}
@@ -192,7 +196,9 @@ def _lightning(case):
             optimizer = torch.optim.Adam(self.parameters(), case.rate)
             return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)]
 
-    best = library.callbacks.ModelCheckpoint(monitor="val", save_last=True)
+    best = library.callbacks.ModelCheckpoint(
+        monitor="val" if case.options.get("limit_val_batches", 1) else None, save_last=True
+    )
     stopping = [library.callbacks.EarlyStopping("val", 10.0, case.patience)] if case.patience else []
     options = {
         "max_epochs": case.epochs, "accumulate_grad_batches": case.accumulate, "val_check_interval": 4, "logger": False,
@@ -247,10 +253,7 @@ def fork(function, args, ranks, environment, directory):
             waiting[-1].start()
         for process in reversed(waiting):
             process.join(1 if waiting[-1].exitcode == -signal.SIGKILL else 90)
-            try:
+            with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            except ProcessLookupError:
-                pass
             process.join()
-        sys.stdout.flush()
         return Ended(next((one.exitcode for one in reversed(waiting) if one.exitcode), 0), Path(err.name).read_text())

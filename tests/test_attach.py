@@ -1,16 +1,18 @@
 """Onward attached to Lightning and to the Hugging Face Trainer, against the same scripts run alone."""
 
+import csv
 import os
 import signal
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import framework_scripts
 import processes
 import pytest
 import torch
 from framework_scripts import Case
-from training import assert_equal, events, status
+from training import assert_equal, events, quarantined, status
 
 import onward
 
@@ -40,13 +42,6 @@ class Scripts:
     def alone(self, case, ranks=1):
         self.attempt(replace(case, output="alone"), ranks).ok()
         return torch.load("result.pt")
-
-    def supervised(self, case, ranks):
-        """Starts it again, as `onward run` would. A rank that fails before a collective of the script's must exit."""
-        for _ in range(8):
-            if not (ended := self.attempt(case, ranks)).code:
-                break
-        return ended.ok() and torch.load("result.pt")
 
 
 @pytest.fixture(scope="module")
@@ -91,8 +86,10 @@ def test_two_ranks_that_are_killed_and_stopped_end_with_the_same_bits(scripts, f
 @both
 def test_a_passing_fault_changes_no_bit(scripts, framework):
     case = Case(framework, accumulate=3)
-    trouble = {1: "nan", 2: "error", 6: "nan", 11: "error", 15: "spoil", -12: "kill"}
-    assert_equal(scripts.result(case.attached(trouble=trouble), restarts=framework == "transformers"), scripts.alone(case))
+    trouble = {2: "nan", 3: "error", 6: "nan", 11: "error", 15: "spoil", -12: "kill"}
+    assert_equal(
+        scripts.result(case.attached(trouble=trouble), restarts=framework == "transformers"), scripts.alone(case)
+    )
     assert_exact()
     assert len(events("run", "rolled_back")) == 1 and not events("run", "quarantined")
 
@@ -101,11 +98,11 @@ def test_a_passing_fault_changes_no_bit(scripts, framework):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_bad_samples_are_named_by_their_rows_and_a_kill_changes_nothing(scripts, framework, ranks):
     case = Case(framework, rows=44, accumulate=2, epochs=2, bad={5: "nan", 17: "id", 30: "unreadable"})
-    calm = scripts.supervised(case.attached("calm", output="other"), ranks)
+    calm = scripts.result(case.attached("calm", output="other"), ranks)
     assert sorted(one["index"] for one in events("calm", "quarantined")) == [5, 17, 30]
     assert all(one.isfinite().all() for one in calm.values() if isinstance(one, torch.Tensor))
     killed = case.attached(every=100, trouble={10: "kill"})
-    assert_equal(scripts.supervised(killed, ranks), calm)
+    assert_equal(scripts.result(killed, ranks, restarts=1), calm)
     assert_exact()
 
 
@@ -149,7 +146,58 @@ def test_a_script_that_resumes_by_itself_is_taken_over(scripts, framework):
 @both
 def test_a_full_disk_under_the_script_s_own_checkpoints_does_not_end_the_run(scripts, framework, small_disk):
     disk = small_disk("3m")
-    case = Case(framework, options={"val_check_interval": 6, "limit_val_batches": 0} if framework == "lightning" else {})
+    case = Case(
+        framework, options={"val_check_interval": 6, "limit_val_batches": 0} if framework == "lightning" else {}
+    )
     full = case.attached(output=str(disk / "out"), trouble={5: "fill", 15: "free"})
     assert_equal(scripts.result(full), scripts.alone(case))
     assert "The disk has no room for" in scripts.said
+
+
+def test_manual_optimization_replays_an_accident_and_sets_a_bad_batch_aside(scripts):
+    case = Case("lightning", options={"by_hand": True})
+    assert_equal(scripts.result(case.attached(trouble={4: "nan", 9: "kill"}), restarts=1), scripts.alone(case))
+    assert_exact()
+    result = scripts.result(case.attached("bad", output="other", bad={5: "nan"}))
+    assert quarantined("bad") == [5] and result["table.weight"].isfinite().all()
+
+
+def _entries(tag):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (folder,) = {file.parent for file in Path("out").rglob("events.out.*")}
+    return [one.step for one in EventAccumulator(str(folder), purge_orphaned_data=False).Reload().Scalars(tag)]
+
+
+def test_the_trainer_s_loggers_go_on_with_no_step_doubled(scripts, monkeypatch):
+    case = Case("transformers", options={"report_to": ["tensorboard"], "logging_steps": 1})
+    scripts.result(case.attached(every=5, trouble={9: "kill"}), restarts=1)
+    assert _entries("train/loss") == list(range(1, 19))
+
+
+def test_lightning_s_loggers_and_model_files_go_on_with_nothing_doubled(scripts):
+    loggers = [(kind, {"save_dir": "out", "name": kind}) for kind in ("CSVLogger", "TensorBoardLogger")]
+    case = Case("lightning", options={"logger": loggers, "log_every_n_steps": 1})
+    scripts.result(case.attached(every=100, trouble={11: "kill"}), restarts=1)
+    (version,) = Path("out/CSVLogger").iterdir()
+    with open(version / "metrics.csv") as file:
+        assert [int(row["step"]) for row in csv.DictReader(file) if row["loss_step"]] == list(range(18))
+    assert _entries("loss_step") == list(range(18))
+    assert len(list(version.glob("checkpoints/*"))) == 2 and not list(version.glob("checkpoints/*-v1*"))
+
+
+def _twice(case):
+    onward.attach("run")
+    for rate in (0.01, 0.02):
+        framework_scripts.script(
+            replace(case, output=str(rate), rate=rate, trouble={8: "kill"} if rate == 0.02 else {})
+        )
+
+
+@both
+def test_a_second_training_gets_a_folder_of_its_own(scripts, framework):
+    case = Case(framework, epochs=2)
+    assert scripts.call(_twice, case).code == -signal.SIGKILL
+    scripts.call(_twice, case).ok()
+    assert_equal(torch.load("result.pt"), scripts.alone(replace(case, rate=0.02)))
+    assert_exact("run/run-2")

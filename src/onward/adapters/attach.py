@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import inspect
-import json
 import os
 import uuid
 from typing import Any
 
 from onward.context.settings import Location, Settings
 from onward.errors import UsageError, entry_point
-from onward.integrations import attachment
+from onward.integrations import attachment, first_draws
 from onward.integrations.options import AttachOptions, private_claims
 from onward.rundir import naming
-from onward.rundir.heartbeat import ATTACH, CHANNEL
+from onward.rundir.heartbeat import CHANNEL
 
 _OPTIONS = [
     name
@@ -37,9 +36,9 @@ def attach(directory: Location, **options: Any) -> None:
     if unknown := options.keys() - set(_OPTIONS):
         raise UsageError(f"onward.attach has no option {min(unknown)!r}. Its options are {', '.join(_OPTIONS)}.")
     root = naming.absolute(os.environ.get("ONWARD_DIR") or directory)
-    options |= json.loads(os.environ.get(ATTACH, "{}")).get("settings", {})
     Settings.parse(root, folder=root, **options)  # a mistake shows here, and not after the model has loaded
     shared = os.environ.get("ONWARD_DIR") and os.environ.get(CHANNEL)
+    first_draws.note(root)
     attachment.ask(
         AttachOptions(root, options, naming.absolute(shared) if shared else private_claims(uuid.uuid4().hex))
     )

@@ -2,11 +2,13 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from onward.errors import UsageError
 from onward.utils import units
 
 Nproc = Annotated[int, typer.Option(min=1, help="Ranks on this machine, started by torchrun.")]
@@ -33,6 +35,15 @@ def run(
     directory: Annotated[
         Path | None, typer.Option("--dir", help="The run's folder, in place of the one that the script names.")
     ] = None,
+    every: Annotated[
+        str | None, typer.Option(metavar="STEPS|TIME", help="Between checkpoints: 500, 5min or auto, the default.")
+    ] = None,
+    keep: Annotated[int | None, typer.Option(min=1, help="How many checkpoints to keep. The default is 4.")] = None,
+    spare: Annotated[Path | None, typer.Option(help="A folder on another disk, for when the first is full.")] = None,
+    attach: Annotated[bool, typer.Option(help="Protect a Hugging Face Trainer or Lightning in the script.")] = True,
+    restart_args: Annotated[
+        str, typer.Option(metavar="ARGUMENTS", help="Added to the command at each restart, such as '--resume'.")
+    ] = "",
     max_restarts: Annotated[int, typer.Option(min=0, help="How many may follow one another without progress.")] = 5,
     hang_timeout: HangTimeout = None,
     time_limit: TimeLimit = None,
@@ -50,13 +61,25 @@ def run(
         typer.Option(min=0, help="This machine's number, if their names do not resolve. 0 is at the endpoint."),
     ] = None,
 ) -> None:
-    """Supervise a script: restarts, hang detection, pre-emption, several ranks and machines."""
+    """Supervise a script, and protect its Trainer or Lightning: checkpoints, restarts, hangs, pre-emption, ranks."""
+    from onward.checkpoint.save_policy import SavePolicy
     from onward.supervisor.options import Options
     from onward.supervisor.supervise import supervise
 
     directory = directory or (Path(named) if (named := os.environ.get("ONWARD_DIR")) else None)
     limit = _seconds(time_limit, "--time-limit")
+    cadence = int(every) if every and every.isdecimal() else every
+    if cadence is not None:
+        SavePolicy.parse(cadence)  # a mistake shows here, and not after the model has loaded
+    settings = {"every": cadence, "keep": keep, "spare": spare and str(spare.expanduser().absolute())}
+    try:
+        added = tuple(shlex.split(restart_args))
+    except ValueError as error:
+        raise UsageError(f"--restart-args cannot be split into words: {str(error).lower()}. Mend its quotes.") from None
     options = Options(
+        attach=attach,
+        settings={name: value for name, value in settings.items() if value is not None},
+        restart_args=added,
         directory=directory and directory.expanduser().absolute(),
         max_restarts=max_restarts,
         hang_timeout=_seconds(hang_timeout, "--hang-timeout"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from collections.abc import Collection, Iterable, Mapping
@@ -13,6 +14,7 @@ from onward.checkpoint.save_policy import SavePolicy
 from onward.errors import UsageError
 from onward.policy import Policy
 from onward.rundir import naming
+from onward.rundir.heartbeat import SETTINGS
 from onward.rundir.trackers import Callback
 
 Location = str | os.PathLike[str]
@@ -70,6 +72,8 @@ class Settings:
         """Checks the options as a user gives them, and chooses the run's `folder` unless that is given."""
         if config is not None and not isinstance(config, Mapping):
             raise UsageError(f"config is a {type(config).__name__}. Give a mapping, such as vars(args).")
+        asked = json.loads(os.environ.get(SETTINGS) or "{}")
+        every, keep, spare = asked.get("every", every), asked.get("keep", keep), asked.get("spare", spare)
         return cls(
             asked=naming.absolute(directory),
             save_policy=SavePolicy.parse(every),

@@ -8,6 +8,7 @@ from dataclasses import replace
 from onward.context.run_context import RunContext
 from onward.distributed import step_sync
 from onward.errors import Halt
+from onward.guard.crash_isolation import BODY
 from onward.guard.health_monitor import HealthMonitor
 from onward.guard.step import Guard
 from onward.rundir import rollback_log
@@ -41,10 +42,17 @@ def recover(
 
     # A NaN in the data would come back in every epoch, so stepping over its batch is not enough.
     found = [] if divergence.onset is None else guard.nan_inputs(step)
-    if context.comm.any(bool(found)):
+    reason, call, blamed = "holds a NaN, which spoils the weights", None, context.comm.any(bool(found))
+    if divergence.refused and not blamed:
+        if Rollback(step, None) not in log.rollbacks:
+            divergence = replace(divergence, onset=None)  # it may be an accident, so the step gets a second try
+        elif not context.comm.any(bool(quarantine.found_in_step(step - 1, BODY, context.comm.rank))):
+            found = guard.whole_batch() if divergence.suspects_own_batch else []
+            reason, call, blamed = f"has spoilt this step twice ({what})", BODY, True
+    if blamed:
         back_to = back_before(step)
         for data, sample in found:
-            data.exclude([BadSample(sample, "holds a NaN, which spoils the weights")], step, "It is set aside.")
+            data.exclude([BadSample(sample, reason, blames_model=call is not None)], step, "It is set aside.", call)
         step_sync.share_quarantine(context.comm, quarantine)
         log.withdraw_from(step)  # the quarantine's budget covers this
         message = f"Step {step:,}: {what}. Rolled back to step {back_to:,}, to go on without what was set aside."

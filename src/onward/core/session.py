@@ -26,6 +26,7 @@ from onward.guard import crash_isolation
 from onward.guard.executor import StepExecutor
 from onward.guard.health_monitor import HealthMonitor
 from onward.guard.index_checks import FIRST_STEPS, BoundsCheck
+from onward.guard.manual_updates import ManualUpdates
 from onward.guard.micro_batch import Split
 from onward.guard.reproduction import Replay
 from onward.guard.step import NOT_APPLIED, Guard, Step
@@ -84,6 +85,8 @@ class Session:
         self.resumed = self.in_step = False
         self.health = HealthMonitor(context, self._diverge)
         self.guard = guard(context, self.health, replay, compiled=state.compiled)
+        self._in_guard = False
+        self._manual = ManualUpdates(context, lambda: self.in_step and not (self._in_guard or self.guard.expects_calls))
         settings = context.settings
         self.checkpoints = CheckpointManager(
             context.folder, settings.keep, settings.spare, context.journal, context.metrics, self._on_write
@@ -223,7 +226,7 @@ class Session:
         self._heartbeat.beat(Activity.STEPPING if self.guard.latest is None else Activity.BODY)
         careful = context.hints.is_careful_at(step)
         checks_ids = not self.state.compiled and (step < FIRST_STEPS or careful or step == context.crashed_step)
-        self.in_step, self._logged_loss = True, None
+        self.in_step, self._logged_loss, self._manual.refused = True, None, ""
         try:
             with BoundsCheck(context.tracked) if checks_ids else nullcontext():
                 yield
@@ -239,7 +242,11 @@ class Session:
         if self.phase is Phase.DIVERGED:
             return NOT_APPLIED
         self.callback.on_update(executor)
-        return self.guard.step(executor, batch, split)
+        self._in_guard = True
+        try:
+            return self.guard.step(executor, batch, split)
+        finally:
+            self._in_guard = False
 
     def advance(self, data: DataCursor) -> None:
         """Counts the step whose batches `data` has just given."""
@@ -247,10 +254,17 @@ class Session:
         self.move(replace(now, step=now.step + 1, batch=now.batch + 1, data=data.state_dict()), trained=True)
 
     def review_manual_step(self) -> None:
-        """Judges the last step by the loss that it logged, if it did not go through `step`."""
-        loss, self._logged_loss = self._logged_loss, None
-        if not self.guard.was_called and (loss is not None or self._comm.world > 1):
-            self.health.stepped_by_hand(self.position.step - 1, loss)
+        """Judges the last step by its gradients and the loss that it logged, as far as it did not go through `step`."""
+        loss, self._logged_loss, step = self._logged_loss, None, self.position.step - 1
+        refused, self._manual.refused = self._manual.refused, ""
+        if not self.guard.was_called and (loss is not None or refused or self._comm.world > 1):
+            self.health.stepped_by_hand(step, loss, refused)
+        elif refused and self._comm.world == 1:
+            self.health.stepped_by_hand(step, None, refused)
+        elif refused:  # the ranks have no vote left in this step
+            self._journal.record(
+                "skipped", f"Step {step:,}: {refused}, so that update was not made.", own=True, step=step
+            )
 
     def log(self, values: dict[str, float]) -> bool:
         """Records metrics at the present step. Returns whether they hold a new best, for the driver to save."""

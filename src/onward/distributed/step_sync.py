@@ -54,9 +54,9 @@ def after_backward(comm: Communicator, own: PassFlags) -> PassFlags:
     return PassFlags(*comm.all_reduce_max(own))
 
 
-def after_manual_step(comm: Communicator, loss: float | None, *, spike: bool) -> list[int]:
+def after_manual_step(comm: Communicator, loss: float | None, *, spike: bool, refused: bool = False) -> list[int]:
     """Tells whether any rank has logged no loss, a loss that is not finite, or a spike."""
-    return comm.all_reduce_max([loss is None, not math.isfinite(loss or 0), spike])
+    return comm.all_reduce_max([loss is None, not math.isfinite(loss or 0), spike, refused])
 
 
 def share_quarantine(comm: Communicator, quarantine: Quarantine, halt: str = "") -> str:

@@ -38,11 +38,14 @@ def _last_words(outcome: DrillResult) -> str:
 def undisturbed(runner: DrillRunner, plan: DrillPlan) -> DrillResult:
     calm = runner.run("calm", replace(plan, keep=NEVER, save_every=NEVER))
     if not any(event["event"] == "started" for event in calm.events()):
-        raise UsageError(f"The command never entered an onward.Run, so there is nothing to drill.\n{_last_words(calm)}")
+        raise UsageError(
+            "The command never trained with a Hugging Face Trainer, Lightning or an onward.Run, "
+            f"so there is nothing to drill.\n{_last_words(calm)}"
+        )
     if not calm.finished:
         raise Explained(f"The command fails even when it is left in peace:\n{_last_words(calm)}")
     if len(calm.traces[0]) < 3:
-        raise UsageError("The script took fewer than two steps in run.batches or run.steps, too few to drill.")
+        raise UsageError("The script took fewer than two steps, too few to drill.")
     return calm
 
 

@@ -23,6 +23,7 @@ from onward.core.callbacks import SessionCallback
 from onward.core.session import Phase, Session
 from onward.drill.step_trace import StepTracer
 from onward.guard.executor import StepExecutor
+from onward.integrations.guard import FrameworkExecutor
 from onward.rundir import checkpoint_index
 from onward.rundir.drill_plan import DrillPlan, marker_of, trace_of
 from onward.rundir.jsonl import AppendLog
@@ -104,7 +105,9 @@ class FaultInjector(SessionCallback):
             workers[0].kill()
 
     def on_update(self, executor: StepExecutor) -> None:
-        if self._take("nan"):
+        if isinstance(executor, FrameworkExecutor):
+            executor.spoil = bool(self._take("nan"))
+        elif self._take("nan"):
 
             def nan_once(batch: Any) -> Any:
                 del vars(executor)["forward"]
@@ -117,8 +120,9 @@ class FaultInjector(SessionCallback):
         if not self._seen:
             return
         self._seen["rates"] += [float(group["lr"]) for group in optimizer.param_groups if "lr" in group]
+        guard = self._session.guard
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        if gradients and not self._session.guard.was_called and self._take("nan"):
+        if gradients and not (guard.was_called or guard.expects_calls) and self._take("nan"):
             gradients[0].mul_(math.nan)
         self._inject_in_step()
 

@@ -85,6 +85,8 @@ class DrillRunner:
         folder, log, file = Folder(self.scratch / name), self.scratch / f"{name}.log", self.scratch / f"{name}.json"
         if start is not None:
             shutil.copytree(start, folder.checkpoints / start.name)
+            if (draws := Folder(start.parents[1]).first_draws).exists():
+                shutil.copytree(draws, folder.first_draws)
         plan.write(file)
         options = replace(self.options, directory=folder.path, hang_timeout=hang_timeout)
         handled = 0

@@ -13,23 +13,23 @@ from onward.rundir.heartbeat import Death, Heartbeat
 from onward.rundir.quarantine import BadSample
 from onward.rundir.rollback_log import ChunkLimit
 
-_BODY = -1
+BODY = -1
 """In place of a call of `run.step`, when the process died in a body that steps by hand."""
 
 
 def kills_manual_step(context: RunContext, loaded: LoadedBatch, step: int) -> bool:
     """Tells whether this batch has killed a body that steps by hand twice, and if so sets it aside whole."""
     quarantine, rank = context.quarantine, context.comm.rank
-    if quarantine.found_in_step(step, _BODY, rank):
+    if quarantine.found_in_step(step, BODY, rank):
         return True
     # If the batch before died as well, it is not the data.
-    if not context.hints.is_careful_at(step) or quarantine.found_in_step(step - 1, _BODY, rank):
+    if not context.hints.is_careful_at(step) or quarantine.found_in_step(step - 1, BODY, rank):
         return False
-    if deaths := context.hints.deaths_of(rank, _BODY):
+    if deaths := context.hints.deaths_of(rank, BODY):
         outcome = "It is passed over whole; run.step would find the sample."
-        loaded.cursor.exclude([BadSample(loaded.label(), deaths[0]["reason"])], step, outcome, _BODY)
+        loaded.cursor.exclude([BadSample(loaded.label(), deaths[0]["reason"])], step, outcome, BODY)
     else:
-        context.heartbeat.note_suspect({"slot": "", "call": _BODY})
+        context.heartbeat.note_suspect({"slot": "", "call": BODY})
     return bool(deaths)
 
 

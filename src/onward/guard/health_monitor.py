@@ -120,10 +120,18 @@ class HealthMonitor:
         self._on_divergence(Divergence(last, onset, what))
         return False
 
-    def stepped_by_hand(self, step: int, loss: float | None) -> None:
-        """Judges the loss that a loop which steps by itself has logged, if all ranks have logged one."""
+    def stepped_by_hand(self, step: int, loss: float | None, refused: str = "") -> None:
+        """Judges a step of a loop that steps by itself, by an update that was `refused` or the loss of all ranks."""
         spike = loss is not None and math.isfinite(loss) and self.is_spike(0, loss)
-        missing, broken, spiked = step_sync.after_manual_step(self._comm, loss, spike=spike)
+        missing, broken, spiked, any_refused = step_sync.after_manual_step(
+            self._comm, loss, spike=spike, refused=bool(refused)
+        )
+        if any_refused:
+            suspect = not broken or not math.isfinite(
+                loss or 0
+            )  # the ranks share their gradients, but not their losses
+            self._on_divergence(Divergence(step, step, max(self._comm.all_gather(refused)), True, suspect))
+            return
         if missing or loss is None:
             return
         if broken:

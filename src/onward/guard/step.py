@@ -87,6 +87,10 @@ class Guard:
         """Whether `step` has been called since `begin`."""
         return self._calls > 0
 
+    def whole_batch(self) -> list[tuple[DataCursor, SampleId]]:
+        """Returns the last step's first batch, with its cursor."""
+        return [(loaded.cursor, loaded.label()) for loaded in self._loaded_batches[:1]]
+
     def nan_inputs(self, step: int) -> list[tuple[DataCursor, SampleId]]:
         """Returns the few samples that hold a NaN, if that step was the last one and was made by hand."""
         found = []

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -44,9 +45,20 @@ class _AfterImport:
             def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
                 _patch(module)
+                _note_first_draws()
 
             vars(spec.loader)["exec_module"] = execute_and_patch
         return spec
+
+
+@functools.cache
+def _note_first_draws() -> None:
+    from onward.rundir.heartbeat import ATTACH
+
+    if ATTACH in os.environ:
+        from onward.integrations import first_draws
+
+        first_draws.note(Path(os.environ.get("ONWARD_DIR") or json.loads(os.environ[ATTACH])["directory"]))
 
 
 def install() -> None:
@@ -109,7 +121,7 @@ def _call(package: str, original: Callable[..., Any], trainer: Any, /, *given: A
     _training = True
     try:
         with entry_point():
-            options = _asked[0] if _asked else AttachOptions.from_supervisor(json.loads(asked or "{}"))
+            options = _asked[0] if _asked else AttachOptions.from_supervisor()
             return entry.call(original, trainer, options, *given, **named)
     finally:
         _training = False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -35,22 +37,35 @@ _LOCAL: dict[str, Callable[..., None]] = {
 }
 
 
+def _redirected(to: Callable[..., Any]) -> Patches:
+    """Sends this thread's collectives to `to`, with their name and the original. A checkpoint's writer has its own."""
+    patches, thread, busy = Patches(), threading.get_ident(), False
+
+    def call(name: str, original: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        nonlocal busy
+        if busy or threading.get_ident() != thread:
+            return original(*given, **named)
+        busy = True
+        try:
+            return to(name, original, *given, **named)
+        finally:
+            busy = False
+
+    for name in _LOCAL.keys() & vars(dist).keys():
+        patches.set(dist, name, functools.partial(call, name, getattr(dist, name)))
+    return patches
+
+
 def local() -> Patches:
     """Returns a context in which they act as if every rank had this one's values, for a rank that probes alone."""
-    patches = Patches()
-    for name, stand_in in _LOCAL.items():
-        patches.set(dist, name, stand_in)
-    return patches
+    return _redirected(lambda name, _, /, *given, **named: _LOCAL[name](*given, **named))
 
 
 def noticed(notice: Callable[[], None]) -> Patches:
     """Returns a context in which `notice` is called before each."""
 
-    def call(original: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    def call(_: str, original: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
         notice()
         return original(*given, **named)
 
-    patches = Patches()
-    for name in _LOCAL.keys() & vars(dist).keys():
-        patches.wrap(dist, name, call)
-    return patches
+    return _redirected(call)

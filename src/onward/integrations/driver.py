@@ -21,6 +21,7 @@ from onward.data.cursor import Interrupted, LoadedBatch, LoaderContext
 from onward.errors import Stopped
 from onward.guard.reproduction import Replay
 from onward.guard.step import Step
+from onward.integrations import first_draws
 from onward.integrations.data.cursor import FrameworkCursor
 from onward.integrations.data.recorder import EpochRecorder
 from onward.integrations.guard import FrameworkExecutor, FrameworkGuard
@@ -69,6 +70,7 @@ class AttachedDriver:
         """Whether the epoch's loader has given all that it has."""
         self._step: ExitStack | None = None
         self._thorough = False
+        first_draws.store()
         if not self.session.resumed:
             self.session.request_save(SaveReason.START)
         self.doubt(context.parallel.inexact)

@@ -11,6 +11,7 @@ import torch
 
 from onward.context.run_context import RunContext
 from onward.data.cursor import LoadedBatch
+from onward.distributed import step_sync
 from onward.guard import gradients
 from onward.guard.faults import ON_ANOTHER_RANK
 from onward.guard.forward_backward import ForwardBackward, PassResult, fault_of
@@ -90,7 +91,6 @@ class Accumulation:
         """Whether their gradients have been thrown away with those of a pass that failed."""
         self.overflowed = False
         """Whether the scaler is going to skip this step, as it would without Onward."""
-        self.forward_communicates: bool | None = None
 
 
 class MicroBatchPasses(ForwardBackward):
@@ -173,32 +173,38 @@ class _Pass:
         self._passes, self._result, self._share, self._together = passes, result, share, together
         self._parallel, self._executor = passes._context.parallel, passes.executor
         self._reduces = together and ((last and self._executor.last) or self._parallel.sharded)
+        self._votes = together and (last or self._parallel.sharded)
         self._factor, self._backward = share, True
         self._watching = Patches()
         self.losses: list[torch.Tensor] = []
 
     def make(self, batch: Any, *, low_scale: bool, backward: bool) -> bool:
         """Returns False if the ranks have agreed to give the pass up."""
-        result, accumulation, scaler = self._result, self._passes.accumulation, self._executor.scaler
+        result, scaler = self._result, self._executor.scaler
         if low_scale and scaler is not None:
             self._factor *= self._passes._context.policy.min_scale / scaler.get_scale()
         self._backward = backward
-        if self._together and accumulation.forward_communicates is None:
-            accumulation.forward_communicates = False
-            self._watching = collectives.noticed(lambda: setattr(accumulation, "forward_communicates", True))
+        if self._together and self._parallel.survives_forward_error:
+            self._watching = collectives.noticed(self._before_collective)
         try:
             with self._watching:
                 if result.fault is None:
                     self._executor.passes += 1
                     self._executor.compute(_repacked(batch), self._share, self._before_backward)
         except _Abandoned:
-            return not backward
+            return not backward and bool(self.losses)
         except Exception as error:
-            survives = self._parallel.survives_forward_error and not accumulation.forward_communicates
+            survives = self._parallel.survives_forward_error
             result.fault = fault_of(error, strands=self._reduces if self.losses else self._together and not survives)
         if self.losses or not self._together:
             return True
-        return not self._passes._any_rank_failed(result, None, reduces=self._reduces)
+        return not self._passes._any_rank_failed(result, None, reduces=self._votes)
+
+    def _before_collective(self) -> None:
+        """Votes before the script's own collective, which a rank that has failed would never join."""
+        if step_sync.before_backward(self._passes._context.comm, failed=False):
+            self._parallel.abandon_step()
+            raise _Abandoned
 
     def _before_backward(self, loss: torch.Tensor) -> torch.Tensor:
         self._watching.close()
@@ -207,7 +213,7 @@ class _Pass:
         first = not self.losses
         self.losses.append(loss.detach() if self._share == 1 else loss.detach() * self._share)
         if not self._backward or (
-            first and self._together and self._passes._any_rank_failed(self._result, loss, reduces=self._reduces)
+            first and self._together and self._passes._any_rank_failed(self._result, loss, reduces=self._votes)
         ):
             raise _Abandoned
         return loss if self._factor == 1 else loss * self._factor
@@ -238,8 +244,7 @@ class FrameworkGuard(Guard):
 
     def begin(self, position: tuple[int, int, int], loaded_batches: list[LoadedBatch], *, grouped: bool) -> None:
         super().begin(position, loaded_batches, grouped=grouped)
-        known, self._accumulation = self._accumulation.forward_communicates, Accumulation()
-        self._accumulation.forward_communicates, self._undo = known, self._undos[0]
+        self._accumulation, self._undo = Accumulation(), self._undos[0]
 
     def _step_context(self, executor: Any, batch: Any, split: Split | None, call: int) -> StepContext:
         if call == len(self._undos):  # each micro-batch must be able to go back to its own beginning

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
+import json
 import os
+import shlex
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,8 +18,9 @@ import torch.distributed as dist
 
 from onward.context.settings import Settings
 from onward.rundir import checkpoint_index, naming
-from onward.rundir.heartbeat import CHANNEL
+from onward.rundir.heartbeat import ATTACH, CHANNEL
 from onward.rundir.layout import Folder
+from onward.utils.log import say
 
 
 @dataclass(frozen=True)
@@ -29,26 +32,33 @@ class AttachOptions:
         settings: Keyword arguments of `Settings.parse`.
         claims: Where the processes of one attempt note the folders that they have used. Without it, every training
             gets `root`.
+        advice: If the script has not asked for Onward itself, what follows the line that says where the run is.
     """
 
     root: Path
     settings: dict[str, Any] = field(default_factory=dict)
     claims: Path | None = None
+    advice: str | None = None
 
     @classmethod
-    def from_supervisor(cls, asked: dict[str, Any]) -> AttachOptions:
+    def from_supervisor(cls) -> AttachOptions:
         """Takes the options of `onward run`."""
-        channel, root = os.environ.get(CHANNEL), os.environ.get("ONWARD_DIR") or asked["directory"]
-        return cls(naming.absolute(root), asked["settings"], Path(channel) if channel else private_claims())
+        asked, channel, named = json.loads(os.environ[ATTACH]), os.environ.get(CHANNEL), os.environ.get("ONWARD_DIR")
+        root, claims = naming.absolute(named or asked["directory"]), Path(channel) if channel else private_claims()
+        again = f" To go on with this run later, run: onward run --dir {shlex.quote(str(root))} -- {asked['command']}"
+        return cls(root, {}, claims, "" if named else again)
 
     def claim(self, output: str, config: dict[str, Any]) -> Settings:
         """Chooses the folder of a training whose own results go to `output`. All ranks call it together."""
         together = dist.is_available() and dist.is_initialized()
-        chosen = [self._choose(str(naming.absolute(output))) if not together or dist.get_rank() == 0 else self.root]
+        is_main = not together or dist.get_rank() == 0
+        chosen = [self._choose(str(naming.absolute(output))) if is_main else self.root]
         if together:
             dist.broadcast_object_list(chosen)
         if self.claims is not None:
             naming.adopt(chosen[0])
+        if self.advice is not None and is_main and not naming.first_event(chosen[0]):
+            say(f"Attached to {config['trainer']}, with checkpoints in {chosen[0]}.{self.advice}")
         return Settings.parse(output, config=config, folder=chosen[0], **self.settings)
 
     def _choose(self, output: str) -> Path:

@@ -23,7 +23,9 @@ from onward.utils.schema import Schema, stored_as
 CHANNEL = "ONWARD_CHANNEL"
 """Names the supervisor's private folder on this machine."""
 ATTACH = "ONWARD_ATTACH"
-"""Asks a process to attach to its framework, and holds the options as JSON."""
+"""Asks a process to attach to its framework. As JSON, it holds a new "directory" and the user's "command"."""
+SETTINGS = "ONWARD_SETTINGS"
+"""Holds, as JSON, the options of `onward run` that take the place of the script's."""
 DUMP_STACKS = signal.SIGURG
 """Ignored by default, so it is harmless to a process that has not asked for it."""
 

@@ -68,6 +68,10 @@ class Folder:
         return self.path / f"fingerprints-{rank}.bin"
 
     @property
+    def first_draws(self) -> Path:
+        return self.path / "first-draws"
+
+    @property
     def reproductions(self) -> Path:
         return self.path / "reproductions"
 

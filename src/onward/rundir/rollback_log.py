@@ -31,6 +31,9 @@ class Divergence:
     onset: int | None
     """The first, or None if the weights went bad at some time since they were last checked."""
     what: str
+    refused: bool = False
+    """Whether it is an update by hand that was not made, since its gradient was not finite."""
+    suspects_own_batch: bool = False
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Child:
         command: list[str],
         channel: Path,
         hints: RestartHints,
-        directory: Path | None,
+        asked: dict[str, str],
         log: Log,
         fork_server: ForkServer,
     ) -> None:
@@ -39,9 +39,7 @@ class Child:
                 stale.unlink()
         with suppress(OSError):
             (channel / "hints.json").write_text(json.dumps(hints.to_dict()))
-        environment = environment_for(channel)
-        if directory is not None:
-            environment["ONWARD_DIR"] = str(directory)
+        environment = environment_for(channel, attach=fork_server.attach) | asked
         log.tail.clear()
         self.relays = output.relays(log)
         self._events_read = 0

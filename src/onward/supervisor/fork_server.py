@@ -25,8 +25,9 @@ _WORTH_IT_AFTER = 20.0
 _LONGEST_IMPORT = 120.0
 
 
-def environment_for(channel: Path) -> dict[str, str]:
-    return {"PYTHONFAULTHANDLER": "1", **os.environ, CHANNEL: str(channel)}
+def environment_for(channel: Path, *, attach: bool) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONFAULTHANDLER": "1", **os.environ, CHANNEL: str(channel)} | ({"PYTHONPATH": path} if attach else {})
 
 
 def script_in(command: list[str]) -> int | None:
@@ -70,7 +71,8 @@ class Forked:
 class ForkServer:
     """It is used only if the trainer imported the same torch under the same settings."""
 
-    def __init__(self, command: list[str], channel: Path, *, enabled: bool) -> None:
+    def __init__(self, command: list[str], channel: Path, *, enabled: bool, attach: bool = True) -> None:
+        self.attach = attach
         self.channel, self._command, self._place = channel, command, script_in(command)
         self._enabled = enabled and self._place is not None
         self._enabled &= sys.platform == "linux" and not os.environ.get("PYTHONSAFEPATH")  # macOS does not fork safely
@@ -100,9 +102,10 @@ class ForkServer:
             "import sys; first = sys.path.pop(0); from onward.supervisor.fork_server_main import serve; serve(first)"
         )
         command = [*self._command[: self._place], "-c", launch, str(theirs.fileno()), *self._command[self._place :]]
+        environment = environment_for(self.channel, attach=self.attach)
         with theirs, suppress(OSError):
             self._process = subprocess.Popen(
-                command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment_for(self.channel),
+                command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment,
                 start_new_session=True, pass_fds=[theirs.fileno()],
             )  # fmt: skip
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from onward.errors import UsageError
 
@@ -25,6 +26,10 @@ class Options:
     nnodes: int = 1
     rdzv_endpoint: str | None = None
     node_rank: int | None = None
+    attach: bool = True
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those of `every`, `keep` and `spare` that were given."""
+    restart_args: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.nnodes > 1 and not self.rdzv_endpoint:

@@ -18,6 +18,11 @@ from onward.supervisor.output import Log
 from onward.utils.log import say
 
 
+def default_folder(command: list[str]) -> Path:
+    script = next((word for word in command if word.endswith((".py", ".sh"))), command[0])
+    return Path("runs", Path(script).stem).absolute()
+
+
 class RunDir:
     """The supervisor's hold on the run's folder, with its journal and its log of the output."""
 
@@ -25,8 +30,7 @@ class RunDir:
         self.log = Log()
         self.folder: Folder | None = None
         self._options, self._notifier = options, notifier
-        script = next((word for word in command if word.endswith((".py", ".sh"))), command[0])
-        self._default = Path("runs", Path(script).stem).absolute()
+        self._default = default_folder(command)
         self._made_here = False
         self._signs_of_life: set[bytes] = set()
         self._journal: Journal | None = None

@@ -28,3 +28,7 @@ def requeue() -> str:
         return str(error)
     # Requeueing ends the job, and Slurm's SIGTERM can reach scontrol before it has exited.
     return done.stderr.strip() or f"scontrol exited with code {done.returncode}" if done.returncode > 0 else ""
+
+
+def was_requeued() -> bool:
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"

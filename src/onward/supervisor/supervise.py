@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onward.rundir.heartbeat import Activity, HeartbeatReading
-from onward.supervisor import process_tree, slurm
+from onward.supervisor import launch, process_tree, slurm
 from onward.supervisor.child import Child
 from onward.supervisor.fork_server import Forked, ForkServer
 from onward.supervisor.monitor import OTHERS, STOPS, Monitor
@@ -35,9 +35,8 @@ def supervisor_resources(command: list[str], options: Options) -> Iterator[ForkS
         channel = _make_channel()
         stack.callback(shutil.rmtree, channel, ignore_errors=True)
         stack.callback(process_tree.start_reaper(str(channel)).communicate)
-        fork_server = ForkServer(
-            options.launch_line(command), channel, enabled=options.standby and not options.distributed
-        )
+        standby = options.standby and not options.distributed and not options.restart_args
+        fork_server = ForkServer(options.launch_line(command), channel, enabled=standby, attach=options.attach)
         stack.callback(fork_server.close)
         yield fork_server
 
@@ -58,7 +57,9 @@ def supervise(command: list[str], options: Options, fork_server: ForkServer | No
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup is meant
                 previous = signal.signal(number, lambda received, _: monitor.signals.append(received))
                 stack.callback(signal.signal, number, previous)
-        return _Supervisor(options.launch_line(command), options, run_dir, monitor, fork_server).run()
+        if line := launch.announcement(command, options):
+            say(line)
+        return _Supervisor(command, options, run_dir, monitor, fork_server).run()
 
 
 def _make_channel() -> Path:
@@ -74,7 +75,8 @@ class _Supervisor:
         self, command: list[str], options: Options, run_dir: RunDir, monitor: Monitor, fork_server: ForkServer
     ) -> None:
         self._command, self._options, self._run_dir, self._monitor = command, options, run_dir, monitor
-        self._fork_server = fork_server
+        self._fork_server, self._asked = fork_server, launch.variables(command, options)
+        self._is_restart = slurm.was_requeued()
         self._history = RestartPolicy()
         self._folders: list[str] = []
         """Those of the script's runs, in order, if the last attempt ended inside one."""
@@ -112,9 +114,8 @@ class _Supervisor:
         run_dir, monitor = self._run_dir, self._monitor
         began, saved, oom_kills = time.time(), run_dir.newest_checkpoint(), monitor.memory.oom_kills()
         hints = replace(self._history.hints(), hang_timeout=self._options.hang_timeout, folders=self._folders)
-        child = Child(
-            self._command, self._fork_server.channel, hints, self._options.directory, run_dir.log, self._fork_server
-        )
+        command = self._options.launch_line([*self._command, *self._options.restart_args * self._is_restart])
+        child = Child(command, self._fork_server.channel, hints, self._asked, run_dir.log, self._fork_server)
         try:
             monitor.watch(child)
             if monitor.hung_for:
@@ -126,7 +127,7 @@ class _Supervisor:
             say("The script did not get as far as its run when started from the standby, so it starts afresh.")
             self._fork_server.close()
             return self._attempt()
-        self._fork_server.needed = True
+        self._fork_server.needed = self._is_restart = True
         if heartbeats and heartbeats[0].info.ending != "finished":
             self._folders = max(self._folders, heartbeats[0].info.folders, key=len)
         self._uses_library = self._uses_library or bool(heartbeats)

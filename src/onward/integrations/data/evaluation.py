@@ -69,7 +69,9 @@ class EvaluationWorkers:
                 self._taps[key].load_state_dict(state)
             else:
                 tap.set_persistent_workers(loader, state["running"])
-                doubts += ["the random state of an evaluation loader's persistent workers is unknown"] * state["running"]
+                doubts += ["the random state of an evaluation loader's persistent workers is unknown"] * state[
+                    "running"
+                ]
         return doubts
 
     def close(self) -> None:

@@ -1,0 +1,43 @@
+"""Keeping an optimizer that the script steps by hand from applying a gradient that is not finite."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from onward.context.run_context import RunContext
+from onward.guard import gradients
+from onward.state.tracked import flaws_among
+
+
+class ManualUpdates:
+    """Takes the gradients from a tracked optimizer whose step would spoil the weights.
+
+    Args:
+        context: The run's context. The hook goes when it closes.
+        applies: Tells whether the present call of an optimizer is the script's own, in a step.
+    """
+
+    def __init__(self, context: RunContext, applies: Callable[[], bool]) -> None:
+        self._tracked, self._applies = context.tracked, applies
+        self.refused = ""
+        """What was wrong in the present step, if anything."""
+        context.exit_stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
+
+    def _before_update(self, optimizer: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
+        if not self._applies() or getattr(optimizer, "found_inf", None) is not None:  # a scaler has seen to it
+            return
+        if (handler := next((one for one in self._tracked.optimizers if one.target is optimizer), None)) is None:
+            return
+        parameters = [one for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
+        if not parameters or math.isfinite(gradients.norm_of(parameters)):
+            return
+        names = {id(one): name for name, one in self._tracked.parameters().items()}
+        flaws = flaws_among((names.get(id(one), f"a parameter of {handler.name}"), one.grad) for one in parameters)
+        for name, flaw in flaws.items():  # there is none if only the norm has overflowed
+            self.refused = self.refused or f"the gradient of {name} is {flaw}"
+        for parameter in parameters if flaws else ():
+            parameter.grad = None

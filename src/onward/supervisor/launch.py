@@ -1,0 +1,50 @@
+"""What the supervisor tells the command, and what it tells the user about the command."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from onward.rundir.heartbeat import ATTACH, SETTINGS
+from onward.supervisor import slurm
+from onward.supervisor.options import Options
+from onward.supervisor.run_dir import default_folder
+
+_IMPORTS_ONWARD = re.compile(rb"^\s*(import|from) +onward\b", re.MULTILINE)
+
+
+def variables(command: list[str], options: Options) -> dict[str, str]:
+    """Returns what is added to the environment of each attempt."""
+    found = {} if options.directory is None else {"ONWARD_DIR": str(options.directory)}
+    if options.settings:
+        found[SETTINGS] = json.dumps(options.settings)
+    if options.attach:
+        # A job that Slurm requeues must find its folder again.
+        suffix = f"job-{slurm.job()}" if slurm.job() else f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        found[ATTACH] = json.dumps({"directory": f"{default_folder(command)}-{suffix}", "command": shlex.join(command)})
+    return found
+
+
+def _uses_onward(command: list[str]) -> bool:
+    if any(Path(word).name == "onward" for word in command[:3]):
+        return True
+    with suppress(OSError, StopIteration):
+        return bool(_IMPORTS_ONWARD.search(Path(next(word for word in command if word.endswith(".py"))).read_bytes()))
+    return False
+
+
+def announcement(command: list[str], options: Options) -> str:
+    """Returns what a script gets that Onward cannot enter, unless this one plainly uses Onward."""
+    if _uses_onward(command) and not options.restart_args:
+        return ""
+    unless = (
+        "Unless it trains with a Hugging Face Trainer, Lightning or an onward.Run, this" if options.attach else "This"
+    )
+    advice = "" if options.restart_args else " If it needs a flag to resume, give that as --restart-args."
+    again = shlex.join([*command, *options.restart_args])
+    return f"{unless} command gets restarts but no checkpoints from Onward, and a restart will run `{again}`.{advice}"
