@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from onward.checkpoint import loading, tensor_file
 from onward.errors import UsageError
 from onward.state.serialization import DTYPE_CODES
-from onward.utils import units
+from onward.utils import pytree, units
 from onward.utils.atomic_write import replacing
 
 
 def export_weights(source: Path, out: Path, which: str, name: str | None) -> str:
     """Returns what was done. `out` is replaced only by a whole file."""
-    if out.suffix not in (".safetensors", ".pt", ".pth", ".bin") or out.is_dir():
-        raise UsageError(f"{out} must be a file whose name ends in .safetensors, or in .pt for torch.load.")
+    as_folder = out.suffix not in (".safetensors", ".pt", ".pth", ".bin") or out.is_dir()
     if out.resolve().parent.joinpath("manifest.json").exists() and out.name.startswith(("state.", "rank-")):
         raise UsageError(f"{out} is part of a checkpoint. Choose another name.")
     stored = loading.choose(source, which)
@@ -27,12 +28,11 @@ def export_weights(source: Path, out: Path, which: str, name: str | None) -> str
         raise UsageError(
             f"{source} has no module named {name!r}. Choose with --name: {', '.join(modules) or 'there is none'}."
         )
+    if as_folder:
+        return _export_folder(stored, name, out)
     weights = stored.state["tracked"][name]
     if out.suffix == ".safetensors":
-        for key, value in weights.items():
-            if not isinstance(value, torch.Tensor) or value.is_sparse or value.dtype not in DTYPE_CODES:
-                raise UsageError(f"{name}.{key} is nothing that safetensors can hold. Export to a .pt file.")
-        data = tensor_file.blocks(weights)
+        data = _as_safetensors(name, weights)
     else:
         buffer = io.BytesIO()
         torch.save(weights, buffer)
@@ -40,3 +40,34 @@ def export_weights(source: Path, out: Path, which: str, name: str | None) -> str
     with replacing(out, advice=f"It needs {units.size(len(data))}.") as (draft,):
         written = tensor_file.write_synced(draft, data)["bytes"]
     return f"Wrote {name} at {stored.checkpoint} to {out} ({units.size(written)})."
+
+
+def _as_safetensors(name: str, weights: Mapping[str, Any]) -> tensor_file.Contents:
+    for key, value in weights.items():
+        plain = isinstance(value, torch.Tensor) and not value.is_sparse and not pytree.is_wrapper(value)
+        if not plain or value.dtype not in DTYPE_CODES:
+            raise UsageError(f"{name}.{key} is nothing that safetensors can hold. Export to a .pt file.")
+    return tensor_file.blocks(weights)
+
+
+def _export_folder(stored: loading.LoadedCheckpoint, name: str, out: Path) -> str:
+    """Writes the files that transformers or PEFT opens. Others in the folder, such as a tokenizer's, stay."""
+    if (model := stored.state.get("pretrained", {}).get(name)) is None:
+        raise UsageError(
+            f"{out} must be a file whose name ends in .safetensors, or in .pt for torch.load. A folder can be written "
+            f"only for a transformers or PEFT model, and {name} is not stored as one."
+        )
+    if stale := [file.name for file in out.glob("*.index.json")]:
+        raise UsageError(f"{out} holds another model, in the parts that {stale[0]} lists. Choose another folder.")
+    files = {
+        out / Path(file).name: tensor_file.Contents(held.encode())
+        if isinstance(held, str)
+        else _as_safetensors(name, held)
+        for file, held in model["files"].items()
+    }
+    size = units.size(sum(map(len, files.values())))
+    with replacing(*files, advice=f"It needs {size}.") as drafts:
+        for draft, data in zip(drafts, files.values(), strict=True):
+            tensor_file.write_synced(draft, data)
+    what = f"{name}.{model['place']}".rstrip(".")
+    return f"Wrote {what} at {stored.checkpoint} to {out} ({size}), for {model['opener']}. It holds no tokenizer."

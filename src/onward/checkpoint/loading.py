@@ -44,15 +44,20 @@ def read(path: Path, *, rank: int = 0, world: int | None = None) -> LoadedCheckp
     own = rank % stored_world
 
     @cache
+    def tensors_in(name: str) -> dict[str, torch.Tensor]:
+        checkpoint_index.verify_file(path, manifest, name)
+        file = checkpoint_index.path_of(path, manifest, name)
+        tensors = checkpoint_index.reading(file, lambda: safetensors.torch.load_file(file))
+        # A restore keeps the file mapped, since it copies into tensors that exist already.
+        return tensors if world is not None else {key: one.clone() for key, one in tensors.items()}
+
+    @cache
     def part(number: int) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         name = part_name(number)
         checkpoint_index.verify_file(path, manifest, f"{name}.json")
-        file = f"{name}.safetensors"
-        checkpoint_index.verify_file(path, manifest, file)
-        tensors = checkpoint_index.reading(path / file, lambda: safetensors.torch.load_file(path / file))
-        if world is None:  # a restore keeps the file mapped, since it copies into tensors that exist already
-            tensors = {key: one.clone() for key, one in tensors.items()}
-        return json.loads(checkpoint_index.reading(text := path / f"{name}.json", text.read_bytes)), tensors
+        tensors = tensors_in(f"{name}.safetensors")
+        tree = json.loads(checkpoint_index.reading(text := path / f"{name}.json", text.read_bytes))
+        return tree, tensors | (tensors_in(tree["frozen"]) if "frozen" in tree else {})
 
     def pieces_of(key: str) -> list[tuple[list[int], torch.Tensor]]:
         owners = [own] if world == stored_world else range(stored_world)

@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from onward.checkpoint.frozen import FrozenWeights
 from onward.checkpoint.save_policy import LastSave, retry_delay
 from onward.checkpoint.save_reports import SaveReporter
 from onward.checkpoint.snapshot import Snapshot
 from onward.checkpoint.staging import Staging
 from onward.checkpoint.store import Store
 from onward.distributed.comm import Communicator
-from onward.rundir.checkpoint_index import Checkpoint, Manifest
+from onward.rundir import checkpoint_index
+from onward.rundir.checkpoint_index import Checkpoint, Damaged, Manifest
 from onward.rundir.journal import Journal
 from onward.rundir.layout import Folder
 from onward.rundir.metrics import Metrics
+from onward.state.serialization import Encoder
 from onward.utils import units
 from onward.utils.memory import Memory
 
@@ -40,8 +46,9 @@ class CheckpointManager:
 
     def __init__(
         self, folder: Folder, keep: int, spare: Path | None, journal: Journal, metrics: Metrics,
-        progress: Callable[[], None],
+        progress: Callable[[], None], untrained: Callable[[], Iterable[torch.Tensor]] = tuple,
     ) -> None:  # fmt: skip
+        self._folder, self._untrained, self._frozen = folder, untrained, FrozenWeights(untrained)
         self._comm = Communicator()  # the thread's collectives must not pair with the trainer's
         self.store = Store(folder, keep, spare, self._comm, progress)
         self._journal, self._metrics, self._reporter = journal, metrics, SaveReporter(journal)
@@ -81,7 +88,29 @@ class CheckpointManager:
         """Copies the state, or with `live` only refers to it. All ranks of `comm` call this together."""
         if live:
             self._staging.close()
-        return Snapshot.take(state, manifest, comm, live=live, staging=self._staging)
+        snapshot = Snapshot.take(state, manifest, comm, live=live, staging=self._staging, frozen=self._frozen)
+        if (file := snapshot.frozen) is None or live or file.is_in(self._folder.checkpoints):
+            return snapshot
+        return replace(snapshot, frozen=replace(file, contents=Staging().copy(file.contents)))
+
+    def mend_frozen(self, state: dict[str, Any], checkpoints: Iterable[Checkpoint]) -> bool:
+        """Writes the frozen weights of damaged checkpoints again, if the script has loaded the very same ones."""
+        (encoder := Encoder()).encode(state)
+        file, mended = FrozenWeights(self._untrained).among(encoder), set[Path]()
+        for path in (checkpoint.path for checkpoint in checkpoints if file):
+            with suppress(Damaged, OSError):
+                manifest = checkpoint_index.read_manifest(path)
+                if file and file.name in manifest.frozen and path.parent not in mended:
+                    try:
+                        checkpoint_index.verify_file(path, manifest, file.name)
+                    except Damaged as damage:
+                        file.write(path.parent)
+                        mended.add(path.parent)
+                        message = (
+                            f"The frozen weights were damaged ({damage}), and are written again from the script's."
+                        )
+                        self._journal.record("notice", message, own=True)
+        return bool(mended)
 
     def submit(self, snapshot: Snapshot, stall: float) -> None:
         """Starts to write a snapshot, for which training has stood still for `stall` seconds."""

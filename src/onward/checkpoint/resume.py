@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from onward.checkpoint import loading
@@ -39,12 +39,16 @@ def first_whole(candidates: Sequence[Checkpoint], comm: Communicator) -> tuple[L
     return None, damage
 
 
-def to_resume(folder: Folder, comm: Communicator) -> tuple[LoadedCheckpoint | None, Damage]:
+def to_resume(
+    folder: Folder, comm: Communicator, mend: Callable[[list[Checkpoint]], bool] = lambda _: False
+) -> tuple[LoadedCheckpoint | None, Damage]:
     try:
         candidates = comm.broadcast(checkpoint_index.find(folder)[::-1])
     except OSError as error:
         raise Halt(f"The checkpoints of {folder.path} cannot be listed: {error}. Mend that, then run again.") from None
     stored, damage = first_whole(candidates, comm)
+    if damage and mend([checkpoint for checkpoint, _ in damage]):
+        stored, damage = first_whole(candidates, comm)
     afresh = f"To start from zero on purpose, remove {folder.path} or choose another folder."
     if stored is None and damage:
         problems = units.some([f"{checkpoint.path.name}: {problem}" for checkpoint, problem in damage])

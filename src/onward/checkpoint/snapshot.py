@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from onward.checkpoint import tensor_file
+from onward.checkpoint.frozen import FrozenFile, FrozenWeights
 from onward.checkpoint.staging import Staging
 from onward.distributed.comm import Communicator
 from onward.rundir.checkpoint_index import Manifest
 from onward.state.serialization import Encoder
 from onward.utils import digests
 
+Tensors = dict[str, torch.Tensor]
+
 
 def part_name(rank: int) -> str:
     return f"rank-{rank}" if rank else "state"
 
 
-def _unlike_first_rank(encoder: Encoder, comm: Communicator) -> dict[str, torch.Tensor]:
+def _unlike_first_rank(tensors: Tensors, sharded: Container[str], comm: Communicator) -> Tensors:
     """Returns the tensors whose bytes differ from rank 0's, as under ZeRO or with a layer of this rank's own."""
-    own = {key: digests.of(tensor) for key, tensor in encoder.tensors.items() if key not in encoder.offsets}
+    own = {key: digests.of(tensor) for key, tensor in tensors.items() if key not in sharded}
     firsts = comm.broadcast(own)
     shared = set() if comm.is_main else {key for key, digest in own.items() if firsts.get(key) == digest}
-    return {key: tensor for key, tensor in encoder.tensors.items() if key not in shared}
+    return {key: tensor for key, tensor in tensors.items() if key not in shared}
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Snapshot:
     files: dict[str, tensor_file.Contents]
     live: bool = False
     """It refers to the live tensors, so it is void once training goes on."""
+    frozen: FrozenFile | None = None
+    """The frozen weights, if it is this rank that sees to their file."""
 
     @classmethod
     def take(
@@ -46,13 +52,20 @@ class Snapshot:
         *,
         live: bool = False,
         staging: Staging | None = None,
+        frozen: FrozenWeights | None = None,
     ) -> Snapshot:
         """Copies the state on all ranks of `comm`, and leaves to rank 0 each tensor that equals its own."""
         if comm is not None and comm.rank >= manifest.world:  # the first rank's part stands for all
             return cls(manifest, {}, live)
         encoder = Encoder()
-        text = json.dumps({"tree": encoder.encode(state), "offsets": encoder.offsets}, separators=(",", ":"))
-        own = encoder.tensors if comm is None or manifest.world == 1 else _unlike_first_rank(encoder, comm)
+        tree = {"tree": encoder.encode(state), "offsets": encoder.offsets}
+        file = frozen.among(encoder) if frozen else None
+        text = json.dumps(tree | ({"frozen": file.name} if file else {}), separators=(",", ":"))
+        own = {key: one for key, one in encoder.tensors.items() if not file or key not in file.keys}
+        if comm is not None and manifest.world > 1:
+            own = _unlike_first_rank(own, encoder.offsets, comm)
+            names = comm.all_gather(file and file.name)
+            file = file if names.index(names[comm.rank]) == comm.rank else None
         part, tensors = part_name(comm.rank if comm else 0), tensor_file.blocks(own)
         return cls(
             manifest,
@@ -61,6 +74,7 @@ class Snapshot:
                 f"{part}.safetensors": tensors if live else (staging or Staging()).copy(tensors),
             },
             live,
+            file,
         )
 
     @property

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onward.checkpoint import retention, tensor_file
+from onward.checkpoint import frozen, retention, tensor_file
 from onward.checkpoint.retention import Retained
 from onward.checkpoint.snapshot import Snapshot
 from onward.distributed.comm import Communicator
@@ -80,18 +80,23 @@ def publish(
     if isinstance(result := comm.broadcast(result), OSError):
         return result
     try:
+        if snapshot.frozen is not None and not snapshot.frozen.is_in(checkpoint_dir):
+            snapshot.frozen.write(checkpoint_dir, progress)
         result = {
             file: tensor_file.write_synced(partial / file, data, progress) for file, data in snapshot.files.items()
         }
     except OSError as error:
         result = error.with_traceback(None)
-    results = comm.all_gather(result)
+    results, shared = zip(
+        *comm.all_gather((result, {one.name: one.entry for one in [snapshot.frozen] if one})), strict=True
+    )
     failure = next((one for one in results if isinstance(one, OSError)), None)
     if comm.is_main:
         try:
             if failure is None:
                 files = {file: entry for one in results if isinstance(one, dict) for file, entry in one.items()}
-                manifest = checkpoint_index.seal(replace(snapshot.manifest, files=files).to_dict())
+                listed = {file: entry for one in shared for file, entry in one.items()}
+                manifest = checkpoint_index.seal(replace(snapshot.manifest, files=files, frozen=listed).to_dict())
                 tensor_file.write_synced(partial / checkpoint_index.MANIFEST, [memoryview(manifest)])
                 sync_folder(partial)
                 os.rename(partial, checkpoint_dir / name)
@@ -150,12 +155,14 @@ class Store:
 
     def write(self, snapshot: Snapshot) -> SaveResult:
         comm = self._comm
-        need = sum(comm.all_gather(snapshot.byte_count))
+        need = own = sum(comm.all_gather(snapshot.byte_count))
         name, checkpoint_dirs = comm.broadcast(self._destination(snapshot.step) if comm.is_main else ("", []))
         refusals: list[WriteError] = []
         freed: list[str] = []
         for checkpoint_dir in checkpoint_dirs:
-            free = comm.broadcast(Disk.under(checkpoint_dir).free)
+            missing = len(file.contents) if (file := snapshot.frozen) and not file.is_in(checkpoint_dir) else 0
+            frees, missed = zip(*comm.all_gather((Disk.under(checkpoint_dir).free, missing)), strict=True)
+            free, need = frees[0], own + sum(missed)
             error: OSError | None = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             if free is None or free >= need:  # filling a shared disk even for a moment harms its other users
                 error = publish(checkpoint_dir, name, snapshot, comm, self._progress)
@@ -204,6 +211,8 @@ class Store:
         inventory = self._inventory()
         for index in retention.surplus([held for _, held in inventory], self._keep):
             checkpoint_index.remove(inventory[index][0].path)
+        for checkpoint_dir in self._folder.own_checkpoint_dirs():
+            frozen.remove_unused(checkpoint_dir)
 
     def _make_room(self, checkpoint_dir: Path, error: OSError, need: int) -> list[str]:
         """Deletes as few checkpoints as should do, and returns their names.

@@ -106,11 +106,13 @@ def _prune(folder: Folder, keep: int) -> None:
 
 def export(
     directory: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or one checkpoint.")],
-    out: Annotated[Path, typer.Argument(help="A .safetensors file, or .pt for torch.load.")],
+    out: Annotated[
+        Path, typer.Argument(help="A .safetensors file, .pt for torch.load, or a folder for from_pretrained.")
+    ],
     which: Annotated[str, typer.Option(help="'latest', 'best' or a step.")] = "latest",
     name: Annotated[str | None, typer.Option(help="The tracked module, if there are several.")] = None,
 ) -> None:
-    """Write a model's plain weights, for `load_state_dict` elsewhere."""
+    """Write a model's plain weights, for `load_state_dict` or `from_pretrained` elsewhere."""
     from onward.checkpoint.export import export_weights
 
     say(export_weights(directory, out, which, name))

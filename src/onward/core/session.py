@@ -34,7 +34,7 @@ from onward.rundir import checkpoint_index
 from onward.rundir.heartbeat import Activity
 from onward.rundir.rollback_log import Divergence
 from onward.state.serialization import revive
-from onward.utils import units
+from onward.utils import pytree, units
 
 
 class Phase(enum.Enum):
@@ -89,8 +89,9 @@ class Session:
         self._manual = ManualUpdates(context, lambda: self.in_step and not (self._in_guard or self.guard.expects_calls))
         settings = context.settings
         self.checkpoints = CheckpointManager(
-            context.folder, settings.keep, settings.spare, context.journal, context.metrics, self._on_write
-        )
+            context.folder, settings.keep, settings.spare, context.journal, context.metrics, self._on_write,
+            context.tracked.untrained,
+        )  # fmt: skip
         context.exit_stack.callback(self.checkpoints.close)
         self._comm, self._journal, self._heartbeat = context.comm, context.journal, context.heartbeat
         self._owner = os.getpid(), threading.get_ident()
@@ -113,7 +114,7 @@ class Session:
         """Starts the run, or makes its newest whole checkpoint pending. If that fails, the session is closed."""
         context = self.context
         try:
-            stored, damage = resume.to_resume(context.folder, self._comm)
+            stored, damage = resume.to_resume(context.folder, self._comm, self._mend_frozen)
             context.verification.start(resumed=stored is not None)
             if stored is None:
                 facts = self.state.start()
@@ -134,7 +135,8 @@ class Session:
                 self.state.load(stored)
             self.callback.on_start(self)
             self.checkpoints.store.open()
-            events.warn_of_storage(context, self.checkpoints.store, self.state.expected_bytes())
+            frozen = sum(part.nbytes for one in context.tracked.untrained() for part in pytree.plain_tensors(one))
+            events.warn_of_storage(context, self.checkpoints.store, max(0, self.state.expected_bytes() - frozen))
             if context.signals.received:  # it has waited for the load, which torch would have reported as damaged
                 raise Stopped(context.signals.received)
         except BaseException as error:
@@ -142,6 +144,14 @@ class Session:
             raise
         loading.OPEN_RUNS[place := os.path.realpath(context.folder.path)] = self._before_load
         context.exit_stack.callback(loading.OPEN_RUNS.pop, place, None)
+
+    def _mend_frozen(self, damaged: list[checkpoint_index.Checkpoint]) -> bool:
+        state, comm = self.context.tracked.capture(), self._comm
+        # The ranks take turns, since several may have the same file.
+        turns = [
+            comm.any(rank == comm.rank and self.checkpoints.mend_frozen(state, damaged)) for rank in range(comm.world)
+        ]
+        return any(turns)
 
     def handle_signals(self) -> None:
         """Takes the stop signals over, until the session closes."""

@@ -85,8 +85,9 @@ class DrillRunner:
         folder, log, file = Folder(self.scratch / name), self.scratch / f"{name}.log", self.scratch / f"{name}.json"
         if start is not None:
             shutil.copytree(start, folder.checkpoints / start.name)
-            if (draws := Folder(start.parents[1]).first_draws).exists():
-                shutil.copytree(draws, folder.first_draws)
+            for shared in (start.parent / checkpoint_index.FROZEN, Folder(start.parents[1]).first_draws):
+                if shared.exists():
+                    shutil.copytree(shared, folder.path / shared.relative_to(start.parents[1]), copy_function=os.link)
         plan.write(file)
         options = replace(self.options, directory=folder.path, hang_timeout=hang_timeout)
         handled = 0

@@ -91,6 +91,10 @@ class Replay:
             (copy.checkpoints / checkpoint.path.name).mkdir()
             for file in checkpoint.path.iterdir():
                 os.symlink(file.resolve(), copy.checkpoints / checkpoint.path.name / file.name)
+            for file in checkpoint.path.parent.glob(f"{checkpoint_index.FROZEN}/*.safetensors"):
+                (link := copy.checkpoints / checkpoint_index.FROZEN / file.name).parent.mkdir(exist_ok=True)
+                if not link.exists():
+                    os.symlink(file.resolve(), link)
         for target, records in (
             (copy.quarantine, list(read(run.quarantine))),
             (copy.course, list(read(run.course))[: state["decisions"]]),

@@ -22,6 +22,7 @@ from onward.utils.schema import Schema, stored_as
 
 FORMAT = 2
 MANIFEST = "manifest.json"
+FROZEN = "frozen"
 PARTIAL, TRASH, DAMAGED = ".partial-", ".trash-", "damaged-"
 _LARGEST_MANIFEST = 1 << 26
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
@@ -98,6 +99,8 @@ class Manifest(Schema):
     metrics: dict[str, float | str] = stored_as("metrics", default_factory=dict)
     world: int = stored_as("world", 1)
     files: dict[str, FileEntry] = stored_as("files", default_factory=dict)
+    frozen: dict[str, FileEntry] = stored_as("frozen", default_factory=dict)
+    """The files in the folder `frozen` beside the checkpoint, which it shares with others."""
 
     @property
     def byte_count(self) -> int:
@@ -144,8 +147,8 @@ def read_manifest(path: Path) -> Manifest:
         raise Damaged(f"{MANIFEST} does not match its checksum")
     if manifest.get("format") not in range(1, FORMAT + 1):
         raise Halt(f"{path} has format {manifest.get('format')}, and this Onward reads 1 to {FORMAT}. Upgrade Onward.")
-    files = manifest.get("files")
-    if not isinstance(files, dict) or any(Path(name).name != name for name in files):
+    lists = manifest.get("files"), manifest.get("frozen", {})
+    if not all(isinstance(files, dict) and all(Path(name).name == name for name in files) for files in lists):
         raise Damaged(f"{MANIFEST} has no usable list of files")
     return Manifest.from_dict(manifest)
 
@@ -170,17 +173,22 @@ def _checksum_of(path: Path, expected_bytes: int) -> str:
     return digest.hexdigest()
 
 
+def path_of(path: Path, manifest: Manifest, name: str) -> Path:
+    """Returns where a file of the checkpoint at `path` lies."""
+    return path.resolve().parent / FROZEN / name if name in manifest.frozen else path / name
+
+
 def verify_file(path: Path, manifest: Manifest, name: str) -> None:
-    expected = manifest.files.get(name)
+    expected, file = (manifest.files | manifest.frozen).get(name), path_of(path, manifest, name)
     if expected is None:
         raise Damaged(f"{MANIFEST} does not list {name}")
-    if reading(path / name, lambda: _checksum_of(path / name, expected["bytes"])) != expected["xxh3_128"]:
+    if reading(file, lambda: _checksum_of(file, expected["bytes"])) != expected["xxh3_128"]:
         raise Damaged(f"{name} does not match its checksum")
 
 
 def verify(path: Path) -> Manifest:
     manifest = read_manifest(path)
-    for name in manifest.files:
+    for name in manifest.files | manifest.frozen:
         verify_file(path, manifest, name)
     return manifest
 

@@ -190,6 +190,10 @@ class Encoder:
             "stride": list(tensor.stride()),
         }
 
+    def key_of(self, tensor: torch.Tensor) -> str | None:
+        """Returns the key in `tensors` of a plain tensor, if it has been encoded."""
+        return self._seen.get(identity(tensor), (None,))[0] if tensor.layout == torch.strided else None
+
     def _store(self, tensor: torch.Tensor, route: Route) -> str:
         same = identity(tensor)
         if tensor.numel() and same in self._seen:

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from onward.errors import UsageError
-from onward.state import State, rng
+from onward.state import State, pretrained, rng
 from onward.state.attribute_scan import AttributeScan
 from onward.state.attributes import Attributes, Changes
 from onward.state.edits import Edit
@@ -41,6 +41,7 @@ _IN_A_MARK = 1 << 16
 """An epoch's head sees a larger attribute as the checkpoint has it, and not as it first saw it."""
 _BESIDE_A_STATE_DICT = 1 << 22
 _IN_A_SOURCE = 1 << 28
+_LARGE_BUFFER = 1 << 14
 _ACCELERATOR = "accelerate.accelerator.Accelerator"
 _SIMPLE: list[tuple[Any, type[StateHandler]]] = [
     (nn.Module, ModuleHandler),
@@ -265,10 +266,16 @@ class Tracked:
                 name: one.grad for name, one in self._unheld().items() if self.by_hand and one.grad is not None
             },
             "attributes": self.changes(),
+            "pretrained": {one.name: found for one in self.modules if (found := pretrained.describe(one.target))},
             "structure": self.restructured(),
             "excused": self.excused,
             "random": rng.capture(),
         }
+
+    def untrained(self) -> list[torch.Tensor]:
+        """Returns the modules' parameters that get no gradient, and their large buffers, such as packed weights."""
+        weights = ((one, learnt) for module in self.modules for _, one, learnt in module.weights() if not is_lazy(one))
+        return [one for one, learnt in weights if not one.requires_grad and (learnt or one.numel() >= _LARGE_BUFFER)]
 
     def _unheld(self) -> dict[str, torch.Tensor]:
         """Returns the parameters that no tracked optimizer has, whose gradients add up and may be used later."""

@@ -1,0 +1,100 @@
+"""Weights that do not change, such as a LoRA's base. They lie once beside the checkpoints, named by their checksum."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import xxhash
+
+from onward.checkpoint import tensor_file
+from onward.rundir import checkpoint_index
+from onward.rundir.checkpoint_index import FROZEN, FileEntry
+from onward.rundir.layout import sync_folder
+from onward.state import sharding
+from onward.state.serialization import Encoder
+from onward.utils import digests, pytree
+
+_WORTH_A_FILE = 1 << 18
+
+
+@dataclass(frozen=True)
+class FrozenFile:
+    """One rank's frozen weights."""
+
+    keys: frozenset[str]
+    entry: FileEntry
+    contents: tensor_file.Contents
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, torch.Tensor]) -> FrozenFile:
+        contents, digest = tensor_file.blocks(tensors), xxhash.xxh3_128()
+        for view in contents:
+            digest.update(view)
+        return cls(frozenset(tensors), {"bytes": len(contents), "xxh3_128": digest.hexdigest()}, contents)
+
+    @property
+    def name(self) -> str:
+        return f"{self.entry['xxh3_128']}.safetensors"
+
+    def is_in(self, checkpoint_dir: Path) -> bool:
+        with suppress(OSError):
+            return (checkpoint_dir / FROZEN / self.name).stat().st_size == self.entry["bytes"]
+        return False
+
+    def write(self, checkpoint_dir: Path, progress: Callable[[], None] = lambda: None) -> None:
+        (folder := checkpoint_dir / FROZEN).mkdir(exist_ok=True)
+        draft = folder / f"{checkpoint_index.PARTIAL}{self.name}"
+        try:
+            if tensor_file.write_synced(draft, self.contents, progress) != self.entry:
+                raise OSError(errno.EIO, "The frozen weights changed while they were being written")
+            os.rename(draft, folder / self.name)
+        finally:
+            draft.unlink(missing_ok=True)
+        sync_folder(folder)
+        sync_folder(checkpoint_dir)
+
+
+class FrozenWeights:
+    """Picks a snapshot's frozen weights. Their bytes are read each time, so one that does change is never missed.
+
+    Args:
+        candidates: Returns the tensors that are not being trained.
+    """
+
+    def __init__(self, candidates: Callable[[], Iterable[torch.Tensor]]) -> None:
+        self._candidates = candidates
+        self._changing: set[str] = set()
+        self._digests: dict[str, str] = {}
+        self._name = ""
+
+    def among(self, encoder: Encoder) -> FrozenFile | None:
+        pieces = (sharding.local(one) if sharding.is_distributed(one) else one for one in self._candidates())
+        keys = {encoder.key_of(part) for piece in pieces for part in pytree.plain_tensors(piece)} - self._changing
+        tensors = {key: one for key, one in encoder.tensors.items() if key in keys}
+        if sum(one.nbytes for one in tensors.values()) < _WORTH_A_FILE:
+            return None
+        if (file := FrozenFile.of(tensors)).name != self._name:
+            before, self._digests = self._digests, {key: digests.of(one) for key, one in tensors.items()}
+            if changed := {key for key, digest in self._digests.items() if before.get(key, digest) != digest}:
+                self._changing |= changed  # such as a moving average, which belongs in each checkpoint
+                return self.among(encoder)
+            self._name = file.name
+        return file
+
+
+def remove_unused(checkpoint_dir: Path) -> None:
+    """Deletes the files that no checkpoint beside them lists."""
+    if not (folder := checkpoint_dir / FROZEN).is_dir():
+        return
+    used: set[str] = set()
+    for path in checkpoint_dir.glob("*step-*"):
+        with suppress(checkpoint_index.Damaged):
+            used |= checkpoint_index.read_manifest(path).frozen.keys()
+    for name in set(os.listdir(folder)) - used:
+        (folder / name).unlink()
