@@ -51,7 +51,7 @@ def quickly(monkeypatch, script, *arguments, chosen=("kill",), steps=8):
         return list(drill.rows(place, steps, 0, chosen))
 
 
-@pytest.mark.parametrize("command", ["gpt.py", "images.py", "gan.py", "compiled.py aot_eager"])
+@pytest.mark.parametrize("command", ["gpt.py", "images.py", "gan.py", "accelerated.py", "compiled.py aot_eager"])
 def test_the_examples_resume_exactly(monkeypatch, command):
     name, *arguments = command.split()
     rows = quickly(

@@ -190,6 +190,15 @@ def test_every_scheduler_also_with_reordered_groups(tmp_path, name, flipped):
     assert_resumes(tmp_path, make, functools.partial(make, flipped=True) if flipped else None)
 
 
+def test_a_group_without_parameters_gets_its_rate_back(tmp_path):
+    def make():
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        optimizer = optim.SGD([{"params": model.parameters()}, {"params": []}], 0.1)
+        return {"scheduler": schedulers.ExponentialLR(optimizer, 0.9), "model": model, "optimizer": optimizer}
+
+    assert_resumes(tmp_path, make)
+
+
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()

@@ -171,7 +171,15 @@ class Run:
             raise UsageError("run.step belongs inside a loop over run.batches or run.steps.")
         driver.state.untracked.variables.check_optimizers()
         executor = LossFunctionExecutor(driver.session.context.tracked, loss_fn, clip, reduction, optimizer)
-        return driver.session.step(executor, batch, split)
+        if executor.accumulation > 1 and not driver.session.guard.grouped:
+            message = (
+                f"The Accelerator accumulates over {executor.accumulation} batches, but run.step makes an update for "
+                f"each call. Give group={executor.accumulation} to run.batches or run.steps."
+            )
+            driver.session.context.journal.once(message, "warning", message)
+        step = driver.session.step(executor, batch, split)
+        executor.finish(applied=step.applied)
+        return step
 
     def log(self, /, **metrics: Any) -> None:
         """Records `metrics`, which are numbers or tensors of one element, at this step. A replay replaces them."""

@@ -168,7 +168,7 @@ class ForwardBackward:
 
     def _norm(self, *, unscaled: bool) -> torch.Tensor:
         if unscaled and self.executor.scaler is not None:
-            self.executor.scaler.unscale_(self.executor.optimizer.target)
+            self.executor.scaler.unscale_(self.executor.optimizer.stepped)
         return gradients.norm_of(self.parameters)
 
     def _judge(self, result: PassResult, loss: torch.Tensor, low_scale: bool) -> None:

@@ -30,7 +30,7 @@ class ManualUpdates:
     def _before_update(self, optimizer: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
         if not self._applies() or getattr(optimizer, "found_inf", None) is not None:  # a scaler has seen to it
             return
-        if (handler := next((one for one in self._tracked.optimizers if one.target is optimizer), None)) is None:
+        if (handler := next((one for one in self._tracked.optimizers if one.stepped is optimizer), None)) is None:
             return
         parameters = [one for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
         if not parameters or math.isfinite(gradients.norm_of(parameters)):

@@ -65,7 +65,7 @@ class Guard:
         """The calls of `run.step` in the body whose effect on the model has been audited."""
         self._ordered: dict[str, tuple[list[int], list[torch.Tensor]]] = {}
         self._loaded_batches: list[LoadedBatch] = []
-        self._position, self._calls, self._grouped = (0, 0, 0), 0, False
+        self._position, self._calls, self.grouped = (0, 0, 0), 0, False
         self.latest: Step | None = None
         # cuDNN's dropout has a state that no checkpoint can hold. Setting the generator's makes it start afresh.
         self._resets_dropout = any(
@@ -76,7 +76,7 @@ class Guard:
 
     def begin(self, position: tuple[int, int, int], loaded_batches: list[LoadedBatch], *, grouped: bool) -> None:
         """Notes the step, epoch and batch number, and the batches that the loop's body is about to get."""
-        self._position, self._loaded_batches, self._grouped, self._calls = position, loaded_batches, grouped, 0
+        self._position, self._loaded_batches, self.grouped, self._calls = position, loaded_batches, grouped, 0
         for optimizer in self._context.tracked.optimizers:
             optimizer.spent = False
         if self._resets_dropout:
@@ -115,9 +115,9 @@ class Guard:
     def _micro_batches(self, batch: Any, split: Split | None) -> tuple[list[MicroBatch], bool]:
         loaded_batches = self._loaded_batches
         own = next((loaded for loaded in loaded_batches if loaded.batch is batch), None)
-        if own is None and self._grouped and isinstance(batch, list) and len(batch) == len(loaded_batches):
+        if own is None and self.grouped and isinstance(batch, list) and len(batch) == len(loaded_batches):
             return [MicroBatch(n, one, loaded_batches[n], split) for n, one in enumerate(batch)], True
-        return [MicroBatch(0, batch, own or (None if self._grouped else loaded_batches[0]), split)], False
+        return [MicroBatch(0, batch, own or (None if self.grouped else loaded_batches[0]), split)], False
 
     def _step_context(self, executor: Any, batch: Any, split: Split | None, call: int) -> StepContext:
         passes = ForwardBackward(self._context, executor, self._undo, self._parameters(executor.optimizer))

@@ -28,9 +28,21 @@ class LossFunctionExecutor:
             raise UsageError(f"reduction={reduction!r}: choose 'mean', 'sum', or a function that weighs a part.")
         self._loss_fn, self._clip, self._reduction = loss_fn, clip, reduction
         self.optimizer = _chosen(tracked.optimizers, optimizer)
-        self.scaler = tracked.scaler if tracked.scaler is not None and tracked.scaler.is_enabled() else None
-        if isinstance(self.optimizer.target, torch.optim.LBFGS):
+        self._is_prepared = self.optimizer.stepped is not self.optimizer.target
+        scaler = tracked.scaler or (vars(self.optimizer.target).get("scaler") if self._is_prepared else None)
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        if isinstance(self.optimizer.stepped, torch.optim.LBFGS):
             raise UsageError("LBFGS calls the loss by itself. Step it by hand inside run.batches, not with run.step.")
+
+    @property
+    def accumulation(self) -> int:
+        """Over how many batches Accelerate has been asked to accumulate."""
+        return int(vars(self.optimizer.target)["gradient_state"].num_steps) if self._is_prepared else 1
+
+    def finish(self, *, applied: bool) -> None:
+        """Tells a scheduler that Accelerate has prepared whether the scaler skipped the update."""
+        if self._is_prepared and self.scaler is not None:
+            vars(self.optimizer.target)["_is_overflow"] = not applied
 
     def divisors(self, chunks: list[Chunk]) -> list[float]:
         # Divided, not multiplied: `loss / n` is what a plain loop does, and has other bits.
@@ -41,7 +53,7 @@ class LossFunctionExecutor:
         return [total / size if size else math.inf for size in sizes]
 
     def zero_grad(self) -> None:
-        gradients.clear(self.optimizer.target)
+        gradients.clear(self.optimizer.stepped)
 
     def forward(self, batch: Any) -> tuple[torch.Tensor, Any]:
         result = self._loss_fn(batch)
@@ -62,9 +74,9 @@ class LossFunctionExecutor:
         elif self._clip:
             gradients.clip(parameters, self._clip, norm, norm_value)
         if self.scaler is None:
-            self.optimizer.target.step()
+            self.optimizer.stepped.step()
         else:
-            self.scaler.step(self.optimizer.target)
+            self.scaler.step(self.optimizer.stepped)
             self.scaler.update()
 
 

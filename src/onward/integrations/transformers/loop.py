@@ -23,6 +23,7 @@ from onward.integrations.loggers import LoggerMarks
 from onward.integrations.patching import Patches, nothing
 from onward.integrations.state import is_format_1
 from onward.integrations.transformers import outputs, progress, reports
+from onward.state.handlers.wrapped_optimizers import without_accelerate
 from onward.state.serialization import revive
 from onward.state.tracked import Tracked
 
@@ -93,12 +94,10 @@ class TrainerLoop:
     # Starting
 
     def _core(self) -> dict[str, Any]:
-        trainer, optimizer = self._trainer, self._trainer.optimizer
-        while type(optimizer).__name__ == "AcceleratedOptimizer":
-            optimizer = optimizer.optimizer
+        trainer = self._trainer
         return {
             "model": trainer.model_wrapped,
-            "optimizer": optimizer,
+            "optimizer": without_accelerate(trainer.optimizer),
             "scheduler": trainer.lr_scheduler,
             "scaler": trainer.accelerator.scaler,
         }

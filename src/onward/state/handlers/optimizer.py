@@ -38,14 +38,16 @@ class OptimizerHandler(EditableHandler):
         """Takes from `variables`, by id, what the script calls the parameters that no tracked object names."""
         super().__init__(name, target)
         self._named, self._variables = named, variables
+        self.stepped: Optimizer = wrapped_optimizers.without_accelerate(target)
+        """The optimizer whose `step` makes the update."""
         self.spent = False
         """Whether this step's gradients have been used. If not, they are being accumulated and must be stored."""
         self.keeps_gradients: bool | None = None
         """Whether the loop has been seen to carry a gradient's tensor from one update to the next."""
         self._last_gradient: weakref.ref[torch.Tensor] | None = None
         self._hook = None
-        if hasattr(target, "_optimizer_step_post_hooks"):  # wrappers often skip Optimizer.__init__
-            self._hook = target.register_step_post_hook(self._after_update)
+        if hasattr(self.stepped, "_optimizer_step_post_hooks"):  # wrappers often skip Optimizer.__init__
+            self._hook = self.stepped.register_step_post_hook(self._after_update)
         self.order: list[int] = []
         """For each live group, the stored group that it was last restored from."""
         self.loose: dict[str, torch.Tensor] = {}
@@ -55,6 +57,8 @@ class OptimizerHandler(EditableHandler):
         self._parameters: dict[str, torch.Tensor] = {}
         self._names: dict[int, str] = {}
         self.declared, self._at_entry, self._scripted = {}, set[str](), set[str]()
+        self._declared_empty: dict[int, Group] = {}
+        """The declared settings of the groups without a parameter, by their place."""
         self.declare()
         self._at_entry = self._scripted = set(self.declared)
 
@@ -119,6 +123,15 @@ class OptimizerHandler(EditableHandler):
         by_group = [(self._members(group), self._settings_of(group)) for group in self.target.param_groups]
         return {name: settings for members, settings in by_group for name in members}
 
+    def declare(self) -> None:
+        super().declare()
+        groups = enumerate(self.target.param_groups)
+        self._declared_empty = {number: self._settings_of(group) for number, group in groups if not group["params"]}
+
+    def declare_as(self, earlier: Any) -> None:
+        super().declare_as(earlier)
+        self._declared_empty = earlier._declared_empty
+
     def carry(self, before: Any, now: Any, stored: Any) -> Any:
         known = before.keys() & now.keys()
         return {k: carry_into_group(before[k], now[k], v, [], "") for k, v in stored.items() if k in known}
@@ -135,10 +148,10 @@ class OptimizerHandler(EditableHandler):
             {
                 "members": (members := self._members(group)),
                 "settings": self._settings_of(group),
-                "declared": self.declared[members[0]] if members else {},
+                "declared": self.declared[members[0]] if members else self._declared_empty.get(number, {}),
                 "param_names": list(group.get("param_names", ())),
             }
-            for group in self.target.param_groups
+            for number, group in enumerate(self.target.param_groups)
         ]
         return {"groups": groups, "added": sorted(self.declared.keys() - self._at_entry)}
 
@@ -158,6 +171,7 @@ class OptimizerHandler(EditableHandler):
             "known_by": self._known_by,
             "inside": self._packer.pack(wrapped_optimizers.capture(self.target, self._names)),
             "partitions": wrapped_optimizers.partitions(self.target),
+            "overflowed": self.stepped is not self.target and vars(self.target)["_is_overflow"],
         }
 
     def differences(self, state: Any, notes: dict[str, Any]) -> list[str]:
@@ -180,11 +194,14 @@ class OptimizerHandler(EditableHandler):
         for number, group in enumerate(self.target.param_groups):
             member = next((name for name in self._members(group) if name in home), None)
             self.order.append(number if member is None else home[member])
-            if member is None:
+            if member is not None:
+                stored, declared = stored_groups[home[member]], self.declared[member]
+            elif not group["params"] and number < len(stored_groups) and not stored_groups[number]["members"]:
+                stored, declared = stored_groups[number], self._declared_empty.get(number, {})
+            else:
                 continue
-            stored = stored_groups[home[member]]
             path = self.name if len(self.target.param_groups) == 1 else f"{self.name}[{number}]"
-            merged = carry_into_group(stored["declared"], self.declared[member], stored["settings"], edits, path)
+            merged = carry_into_group(stored["declared"] or declared, declared, stored["settings"], edits, path)
             for key, value in self._packer.unpack(revive(merged), group).items():
                 if _is_number(group.get(key)) and isinstance(value, int | float):
                     group[key].detach().fill_(value)
@@ -253,7 +270,9 @@ class OptimizerHandler(EditableHandler):
             if name in self.declared:
                 restore_gradient(parameter, None if name in notes["reshaped"] else notes["gradients"].get(name))
         self.spent = False
-        vars(self.target)["_opt_called"] = True  # else a scheduler warns that it was stepped before its optimizer
+        if self.stepped is not self.target:  # a prepared scheduler asks this before it steps
+            vars(self.target)["_is_overflow"] = notes.get("overflowed", False)
+        vars(self.stepped)["_opt_called"] = True  # else a scheduler warns that it was stepped before its optimizer
 
     def _load(self, state: Any, notes: dict[str, Any]) -> None:
         optimizer, stock = self.target, wrapped_optimizers.is_stock(self.target)

@@ -32,6 +32,13 @@ def family(optimizer: Optimizer) -> dict[str, Optimizer]:
     return found
 
 
+def without_accelerate(optimizer: Any) -> Any:
+    """Returns the optimizer inside Accelerate's wrapper, whose `step` would scale and skip on its own."""
+    while type(optimizer).__name__ == "AcceleratedOptimizer":
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
 def is_stock(optimizer: Optimizer) -> bool:
     """Tells whether it is one of torch's own, whose state dict is known to hold everything."""
     return type(optimizer).__module__.startswith("torch.optim.")
