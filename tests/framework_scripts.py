@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import processes
+import sharded_on_cpu
 import torch
 from processes import die, first_time
 
@@ -40,6 +41,8 @@ class Case:
     resume: str | None = None
     output: str = "out"
     attach: dict | None = None
+    sharding: str = ""
+    """"fsdp", "fsdp2", or "zero" and DeepSpeed's stage."""
 
     def attached(self, directory="run", every=2, **changes):
         policy = changes.pop("policy", None)
@@ -130,7 +133,7 @@ def _transformers(case):
             self.total = torch.zeros(())
 
         def on_step_end(self, *_, model, **__):
-            self.total = 0.9 * self.total + model.table.weight.detach().sum() + torch.rand(())
+            self.total = 0.9 * self.total + torch.rand(()) + (0 if case.sharding else model.table.weight.data.sum())
 
     options = {
         "per_device_train_batch_size": 4, "gradient_accumulation_steps": case.accumulate, "learning_rate": case.rate,
@@ -140,6 +143,7 @@ def _transformers(case):
         "dataloader_pin_memory": False, "load_best_model_at_end": bool(case.patience),
     }  # fmt: skip
     callbacks = [average := Average(), *([EarlyStoppingCallback(case.patience, 10.0)] if case.patience else [])]
+    options |= sharded_on_cpu.trainer_options(case.sharding)
     trainer = Trainer(
         Network(case), TrainingArguments(case.output, **options | case.options), callbacks=callbacks,
         train_dataset=(Stream if case.stream else Rows)(case), eval_dataset=Rows(Case("", rows=8)),
@@ -149,7 +153,7 @@ def _transformers(case):
         {key: one[key] for key in ("step", "loss", "eval_loss") if key in one} for one in trainer.state.log_history
     ]
     facts = {"history": history, "steps": ended.global_step, "loss": ended.training_loss, "average": average.total}
-    return trainer.model.state_dict() | facts | {"best": Path(trainer.state.best_model_checkpoint or "").name}
+    return sharded_on_cpu.weights(trainer.model) | facts | {"best": Path(trainer.state.best_model_checkpoint or "").name}
 
 
 def _lightning(case):
@@ -168,6 +172,10 @@ def _lightning(case):
             super().__init__()
             self.network, self.mean, self.history = Network(case), torchmetrics.MeanMetric(), []
             self.automatic_optimization = not case.options.get("by_hand")
+
+        def configure_model(self):
+            if case.sharding == "fsdp2":
+                torch.distributed.fsdp.fully_shard(self.network, mesh=self.device_mesh["data_parallel"])
 
         def train_dataloader(self):
             return loader(Stream(case)) if case.stream else loader(Rows(case), shuffle=True)
@@ -207,10 +215,11 @@ def _lightning(case):
     } | {key: value for key, value in case.options.items() if key != "by_hand"}  # fmt: skip
     if isinstance(options["logger"], list):
         options["logger"] = [getattr(library.loggers, kind)(**named) for kind, named in options["logger"]]
+    options |= sharded_on_cpu.lightning_options(case.sharding)
     trainer, module = library.Trainer(default_root_dir=case.output, **options), Module()
     trainer.fit(module, ckpt_path=case.resume)
     facts = {"history": module.history, "steps": trainer.global_step, "best": Path(best.best_model_path).name}
-    return module.network.state_dict() | facts
+    return sharded_on_cpu.weights(module.network) | facts
 
 
 def script(case):

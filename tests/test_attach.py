@@ -1,6 +1,7 @@
 """Onward attached to Lightning and to the Hugging Face Trainer, against the same scripts run alone."""
 
 import csv
+import importlib.util
 import os
 import signal
 from concurrent.futures import ProcessPoolExecutor
@@ -201,3 +202,16 @@ def test_a_second_training_gets_a_folder_of_its_own(scripts, framework):
     scripts.call(_twice, case).ok()
     assert_equal(torch.load("result.pt"), scripts.alone(replace(case, rate=0.02)))
     assert_exact("run/run-2")
+
+
+@both
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", ["fsdp", "fsdp2", "zero1", "zero2", "zero3"])
+def test_a_sharded_model_resumes_and_rolls_back_to_the_same_bits(scripts, framework, sharding):
+    if sharding.startswith("zero") and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("It needs deepspeed, which `make test-all` installs.")
+    case = Case(framework, rows=48, accumulate=2, sharding=sharding)
+    trouble = {3: "stop", 9: "kill", 8: "nan"}
+    assert_equal(scripts.result(case.attached(every=2, trouble=trouble), 2, restarts=2), scripts.alone(case, 2))
+    assert_exact()
+    assert len(events("run", "resumed")) == 2

@@ -24,6 +24,8 @@ def export_weights(source: Path, out: Path, which: str, name: str | None) -> str
     stored = loading.choose(source, which)
     modules = [key for key, notes in stored.state.get("notes", {}).items() if notes["kind"] == "module"]
     name = name or (modules[0] if len(modules) == 1 else "model")
+    if stored.state.get("notes", {}).get(name, {}).get("kind") == "sharded":
+        raise UsageError(f"{source} holds DeepSpeed's or FSDP's own shards. Use the model that the script saves.")
     if name not in modules:
         raise UsageError(
             f"{source} has no module named {name!r}. Choose with --name: {', '.join(modules) or 'there is none'}."

@@ -276,6 +276,10 @@ class Session:
                 "skipped", f"Step {step:,}: {refused}, so that update was not made.", own=True, step=step
             )
 
+    def note_loss(self, loss: float) -> None:
+        """Gives `review_manual_step` the present step's loss, without recording it."""
+        self._logged_loss = loss
+
     def log(self, values: dict[str, float]) -> bool:
         """Records metrics at the present step. Returns whether they hold a new best, for the driver to save."""
         if self.phase is not Phase.RUNNING:  # they are abandoned, or an earlier attempt has recorded them

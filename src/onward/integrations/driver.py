@@ -21,7 +21,7 @@ from onward.data.cursor import Interrupted, LoadedBatch, LoaderContext
 from onward.errors import Stopped
 from onward.guard.reproduction import Replay
 from onward.guard.step import Step
-from onward.integrations import first_draws
+from onward.integrations import first_draws, sharded
 from onward.integrations.data.cursor import FrameworkCursor
 from onward.integrations.data.recorder import EpochRecorder
 from onward.integrations.guard import FrameworkExecutor, FrameworkGuard
@@ -69,6 +69,7 @@ class AttachedDriver:
         self.exhausted = False
         """Whether the epoch's loader has given all that it has."""
         self._step: ExitStack | None = None
+        self._losses: list[torch.Tensor] = []
         self._thorough = False
         first_draws.store()
         if not self.session.resumed:
@@ -78,6 +79,11 @@ class AttachedDriver:
     def guards_updates(self, guarded: bool) -> None:
         """Notes whether the framework's updates go through `compute`, or the script makes them by hand."""
         self._guard.expects_calls = guarded
+
+    def leave_updates_to(self, library: str) -> None:
+        """Notes that a sharding library makes the updates, which are then judged only by their losses."""
+        self.guards_updates(False)
+        self.context.journal.once(library, "warning", sharded.PROMISES.format(library))
 
     def doubt(self, reason: str | None) -> None:
         """Says why a resume is not exact, or that a later one will not be."""
@@ -205,7 +211,7 @@ class AttachedDriver:
     def begin_step(self, loaded: list[LoadedBatch | None]) -> None:
         """Takes the micro-batches that have been fetched so far. It does nothing within a step."""
         if self._step is None:
-            step = ExitStack()
+            step, self._losses = ExitStack(), []
             step.enter_context(self.session.stepping([one for one in loaded if one is not None]))
             self._step = step
 
@@ -218,10 +224,17 @@ class AttachedDriver:
             self._roll_back()
         return step
 
+    def unguarded(self, loss: torch.Tensor) -> torch.Tensor:
+        """Notes the loss of a micro-batch that the framework has computed by itself, and returns it."""
+        self._losses.append(loss.detach())
+        return loss
+
     def end_step(self) -> None:
         """Is called once the framework has made the update."""
         assert self.cursor is not None
         if self._step is not None:
+            if self._losses:
+                self.session.note_loss(float(torch.stack(self._losses).sum()))
             step, self._step = self._step, None
             step.close()
             self.session.advance(self.cursor)

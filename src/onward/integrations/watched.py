@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from onward.errors import UsageError
 from onward.state import serialization
 from onward.state.attribute_scan import SOURCES, attributes_of, closure_of, is_users_class, is_users_file, spell
+from onward.state.handlers.base import StateHandler
 from onward.state.handlers.scheduler import is_scheduler
 from onward.state.tracked import Tracked, is_accelerator
 
@@ -144,13 +145,22 @@ def track(core: Mapping[str, Any], helpers: Helpers, others: Sequence[Any], apar
         others: More objects whose code may use the script's variables, such as the datasets.
         apart: What is stored in another way, or must not be.
     """
-    layers = [part for one in core.values() if isinstance(one, nn.Module) for part in one.modules()]
+    known = [one.target if isinstance(one, StateHandler) else one for one in core.values()]
+    layers = [part for one in known if isinstance(one, nn.Module) for part in one.modules()]
     helpers = helpers | _script_helpers([*layers, *(helper for helper, _ in helpers.values()), *others])
     owners = [helper for helper, _ in helpers.values()]
-    tracked = Tracked({**core, **_held_by(helpers, [*core.values(), *apart, *owners])}, apart=[*apart, *owners])
+    tracked = Tracked({**core, **_held_by(helpers, [*known, *apart, *owners])}, apart=[*apart, *owners])
     for name, (helper, chosen) in helpers.items():
         tracked.watch_helper(name, helper, chosen)
+    if isinstance(core["model"], StateHandler):  # the wrappers' own attributes are not the script's state
+        for name, layer in known[0].named_modules():
+            if is_users_class(type(layer)):
+                tracked.watch_helper(f"model.{name}".rstrip("."), layer, _is_plain_attribute)
     return tracked
+
+
+def _is_plain_attribute(name: str) -> bool:
+    return not name.startswith(("_", "ds_"))
 
 
 def unstorable(tracked: Tracked) -> list[str]:

@@ -157,6 +157,8 @@ class Tracked:
         """Attributes that the last restore could not put back."""
 
     def _adapt(self, name: str, target: Any) -> StateHandler:
+        if isinstance(target, StateHandler):
+            return target
         for kind, handler in _SIMPLE:
             if isinstance(target, kind):
                 return handler(name, target)
@@ -214,8 +216,7 @@ class Tracked:
     def declare_as(self, earlier: Tracked) -> None:
         """Takes the objects to have been set up as `earlier` saw them, before a framework loaded its own checkpoint."""
         for name in self.handlers.keys() & earlier.handlers.keys():
-            if isinstance(handler := self.handlers[name], OptimizerHandler | SchedulerHandler):
-                handler.declare_as(earlier.handlers[name])
+            self.handlers[name].declare_as(earlier.handlers[name])
         for name in self.attributes.keys() & earlier.attributes.keys():
             self.attributes[name].declare_as(earlier.attributes[name])
 

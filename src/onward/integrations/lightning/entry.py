@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.errors import entry_point
+from onward.integrations import sharded
 from onward.integrations.lightning.loop import LightningLoop
 from onward.integrations.lightning.progress import is_a, module_of
 from onward.integrations.options import AttachOptions
@@ -30,9 +31,9 @@ def obstacle(trainer: Any, model: Any = None, *_: Any, **__: Any) -> str:
         return "its training loop is not one that Onward knows"
     if "dataloader_iter" in inspect.signature(getattr(model, "training_step", lambda: None)).parameters:
         return "its training_step takes the loader's iterator"
-    if is_a(trainer.strategy, "DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"):
+    if is_a(trainer.strategy, "XLAStrategy", "SingleDeviceXLAStrategy"):
         return f"it uses the {type(trainer.strategy).__name__}"
-    return ""
+    return sharded.obstacle(model, trainer.strategy.config or {}) if is_a(trainer.strategy, "DeepSpeedStrategy") else ""
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from onward.context.settings import Settings
-from onward.integrations import watched
+from onward.integrations import sharded, watched
 from onward.integrations.data.recorder import EpochRecorder
 from onward.integrations.driver import AttachedDriver, Rewind
 from onward.integrations.lightning import outputs, progress, reports
@@ -50,12 +50,16 @@ class LightningLoop:
 
     def _core(self) -> dict[str, Any]:
         trainer = self._trainer
-        groups = {"optimizer": trainer.optimizers, "scheduler": [one.scheduler for one in trainer.lr_scheduler_configs]}
+        model = trainer.strategy.model if trainer.optimizers else trainer.lightning_module
+        self._sharded = sharded.handler_for(model, trainer.optimizers)
+        groups = {
+            "optimizer": [] if self._sharded else trainer.optimizers,
+            "scheduler": [one.scheduler for one in trainer.lr_scheduler_configs],
+        }
         numbered = {
             f"{kind}_{n + 1}" if n else kind: one for kind, all_ in groups.items() for n, one in enumerate(all_)
         }
-        model = trainer.strategy.model if trainer.optimizers else trainer.lightning_module
-        return {"model": model, **numbered, "scaler": getattr(trainer.precision_plugin, "scaler", None)}
+        return {"model": self._sharded or model, **numbered, "scaler": getattr(trainer.precision_plugin, "scaler", None)}
 
     def _helpers(self) -> watched.Helpers:
         owners = {name: one for name, one in progress.working_callbacks(self._trainer).items() if name != "Timer"}
@@ -97,7 +101,8 @@ class LightningLoop:
         tracked = watched.track(
             self._core(), self._helpers(), code, [*self._own, *recorder.loaders, *recorder.datasets]
         )
-        tracked.attributes["model"].ignored |= {(name,) for name in _NOT_STATE}
+        for name in (name for name in tracked.attributes if name.partition(".")[0] == "model"):
+            tracked.attributes[name].ignored |= {(key,) for key in _NOT_STATE}
         for earlier in self._before_loading:
             tracked.declare_as(earlier)
         # Lightning's handler would wait for the other ranks, after they have stopped.
@@ -108,15 +113,20 @@ class LightningLoop:
         patches.push(lambda _, error, __: driver.close(error))
         self._started, self._before_loading = True, []
         reports.follow(trainer, self._marks, driver, patches)
-        self._files, self._closures = outputs.ModelFiles(trainer, driver, patches), GuardedClosures(trainer, driver)
+        self._files = outputs.ModelFiles(trainer, driver, patches, retries=not self._sharded)
+        self._closures = GuardedClosures(trainer, driver)
         driver.guards_updates(trainer.lightning_module.automatic_optimization)
         epoch = self._fit.epoch_loop
         patches.wrap(self._fit, "on_advance_start", self._begin_epoch)
         patches.wrap(self._fit, "on_run_end", self._on_run_end)
         patches.wrap(epoch, "on_run_start", self._open_epoch)
         patches.wrap(epoch, "advance", self._advance)
-        patches.wrap(epoch.automatic_optimization, "_make_closure", self._closures.make)
-        patches.wrap(epoch.manual_optimization, "run", self._step_by_hand)
+        if self._sharded:
+            driver.leave_updates_to(self._sharded.library)
+            patches.wrap(epoch.automatic_optimization, "run", self._step_unguarded)
+        else:
+            patches.wrap(epoch.automatic_optimization, "_make_closure", self._closures.make)
+        patches.wrap(epoch.manual_optimization, "run", self._step_unguarded)
         patches.wrap(trainer._logger_connector, "log_metrics", self._log)
 
     def _on_run_start(self, begin: Callable[[], None]) -> None:
@@ -222,13 +232,14 @@ class LightningLoop:
         if not self._fit._should_accumulate():
             driver.end_step()
 
-    def _step_by_hand(self, step: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    def _step_unguarded(self, step: Callable[..., Any], *given: Any, **named: Any) -> Any:
         if self._closures.loaded is None:
             return {}
         result = step(*given, **named)
-        if isinstance(result, dict) and isinstance(loss := result.get("loss"), torch.Tensor):
-            self._driver.log({"loss": loss})
-        self._driver.end_step()  # before a callback can save or validate what the step may have spoilt
+        if isinstance(result, dict) and isinstance(loss := result.get("loss"), torch.Tensor) and loss.numel() == 1:
+            self._driver.unguarded(loss)
+        if not (self._trainer.lightning_module.automatic_optimization and self._fit._should_accumulate()):
+            self._driver.end_step()  # before a callback can save or validate what the step may have spoilt
         return result
 
     def _log(self, log: Callable[..., None], metrics: Any, *given: Any, **named: Any) -> None:

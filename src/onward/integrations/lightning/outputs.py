@@ -21,7 +21,9 @@ METHODS = ("file_exists", "_save_topk_checkpoint", "_save_last_checkpoint")
 class ModelFiles:
     """Passes over a file that does not fit, and waits for room for one of the best by a monitored value."""
 
-    def __init__(self, trainer: Any, driver: AttachedDriver, patches: Patches) -> None:
+    def __init__(self, trainer: Any, driver: AttachedDriver, patches: Patches, *, retries: bool) -> None:
+        """Without `retries` a failed write is an error, as it must be where the ranks write together."""
+        self._retries = retries
         self._trainer, self._driver, self._needed, self._failed = trainer, driver, True, False
         self._written = LoggerMarks(driver.context.folder.path / "outputs.json", writes=trainer.is_global_zero)
         self._now: set[str] = set()
@@ -58,7 +60,9 @@ class ModelFiles:
         if self._written.identity(str(path)) is None:
             self._written.identify(str(path), self._trainer.global_step)
         call, driver = functools.partial(write, checkpoint, path, *given, **named), self._driver
-        if self._needed:
+        if not self._retries:
+            call()
+        elif self._needed:
             outputs.insist(call, str(path), driver.context.policy.disk_wait, driver)
         elif not outputs.attempt(call, str(path), driver):
             self._failed = True

@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 
+from onward.integrations import sharded
 from onward.integrations.options import AttachOptions, has_checkpoint
 from onward.integrations.patching import Patches
 from onward.integrations.transformers import outputs
@@ -32,10 +33,10 @@ def obstacle(trainer: Any, resume_from_checkpoint: Any = None, trial: Any = None
         return f"transformers {transformers.__version__} has another training loop than those that Onward knows"
     if type(trainer)._inner_training_loop is not transformers.Trainer._inner_training_loop:
         return f"{type(trainer).__name__} has a training loop of its own"
-    if trainer.is_deepspeed_enabled:
-        return "DeepSpeed keeps the optimizer's state and makes the updates by itself"
-    if trainer.is_fsdp_enabled and getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
-        return "it uses the first version of FSDP"
+    if trainer.is_deepspeed_enabled and (
+        reason := sharded.obstacle(trainer.model, trainer.accelerator.state.deepspeed_plugin.deepspeed_config)
+    ):
+        return reason
     if "lomo" in str(trainer.args.optim).lower() or "layerwise" in str(trainer.args.optim).lower():
         return "its optimizer updates during the backward pass"
     if trainer.args.device.type == "xla":

@@ -15,7 +15,7 @@ from accelerate.utils import send_to_device
 from onward.context.run_context import RunContext
 from onward.context.settings import Settings
 from onward.data.cursor import LoadedBatch
-from onward.integrations import watched
+from onward.integrations import sharded, watched
 from onward.integrations.data.recorder import EpochRecorder
 from onward.integrations.driver import AttachedDriver, Rewind
 from onward.integrations.guard import BeforeBackward, FrameworkExecutor
@@ -94,10 +94,11 @@ class TrainerLoop:
     # Starting
 
     def _core(self) -> dict[str, Any]:
-        trainer = self._trainer
+        trainer, optimizer = self._trainer, without_accelerate(self._trainer.optimizer)
+        self._sharded = sharded.handler_for(trainer.model_wrapped, [optimizer])
         return {
-            "model": trainer.model_wrapped,
-            "optimizer": without_accelerate(trainer.optimizer),
+            "model": self._sharded or trainer.model_wrapped,
+            "optimizer": None if self._sharded else optimizer,
             "scheduler": trainer.lr_scheduler,
             "scaler": trainer.accelerator.scaler,
         }
@@ -136,7 +137,10 @@ class TrainerLoop:
         patches.callback(self._recorder.close)
         patches.push(lambda _, error, __: driver.close(error))
         loggers.follow(driver, patches)
-        outputs.protect_checkpoints(trainer, driver, patches)
+        if self._sharded:
+            driver.leave_updates_to(self._sharded.library)
+        else:
+            outputs.protect_checkpoints(trainer, driver, patches)
         self._take_over_loop()
         if driver.session.pending is not None:
             raise Rewind
@@ -274,11 +278,15 @@ class TrainerLoop:
             loaded = LoadedBatch(inputs, loaded.cursor, loaded.label)
         items = given[0] if given else named.get("num_items_in_batch")
         driver.begin_step(self._fetched)
-        executor = _Executor(driver.context, trainer, functools.partial(step, model), items)
-        result = driver.compute(executor, inputs, loaded)
-        if not result.applied:  # the Trainer's filter counts the mean so far instead
+        if self._sharded:
+            loss = None if loaded is None else driver.unguarded(step(model, inputs, *given, **named))
+        else:
+            executor = _Executor(driver.context, trainer, functools.partial(step, model), items)
+            result = driver.compute(executor, inputs, loaded)
+            loss = executor.result if executor.passes == 1 else torch.tensor(result.loss, device=trainer.args.device)
+            loss = loss if result.applied else None
+        if loss is None:  # the Trainer's filter counts the mean so far instead
             return torch.tensor(math.nan if trainer.args.logging_nan_inf_filter else 0.0, device=trainer.args.device)
-        loss = executor.result if executor.passes == 1 else torch.tensor(result.loss, device=trainer.args.device)
         if (restored := self._progress.restored_loss) is not None:
             self._progress.restored_loss, loss = None, torch.tensor(restored, device=loss.device) + loss
         return loss

@@ -138,6 +138,8 @@ def resuming_at(trainer: Any, global_step: int, loader: Any) -> tuple[str, Patch
     patches.set(module, "TrainerState", FromMemory)
     for method in ("_load_callback_state", "_load_optimizer_and_scheduler", "_load_scaler", "_load_from_checkpoint"):
         patches.set(trainer, method, nothing)
+    patches.set(module, "deepspeed_init", lambda *_, **__: (trainer.optimizer, trainer.lr_scheduler))
+    patches.set(module, "deepspeed_load_checkpoint", nothing)
     patches.set(trainer, "get_train_dataloader", lambda: loader)
     patches.set(trainer, "_wrap_model", lambda *_, **__: trainer.model_wrapped)
     patches.set(trainer, "_created_lr_scheduler", False)

@@ -44,6 +44,9 @@ class StateHandler:
         live = self.target.state_dict() if has_code(state) else None
         self.target.load_state_dict(Packer(type(self.target)).unpack(revive(state), live))
 
+    def declare_as(self, earlier: Any) -> None:
+        """Takes the object to have been set up as an `earlier` handler saw it."""
+
     def mark(self) -> Any:
         """Returns the small part of the state that the code at an epoch's head must see again.
 
