@@ -8,6 +8,7 @@ import argparse
 import csv
 import json
 import random
+import shlex
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,11 @@ import torch
 from onward.utils import digests
 
 PYTHON, ONWARD = sys.executable, [sys.executable, "-m", "onward"]
-TRL = ["--model_name_or_path", "distilbert/distilgpt2", "--output_dir", "out", "--use_peft", "--lora_r", "4", "--max_steps", "12", "--use_cpu", "--per_device_train_batch_size", "2", "--gradient_accumulation_steps", "2", "--max_length", "32", "--bf16", "false", "--save_steps", "6", "--learning_rate", "1e-3", "--report_to", "none", "--disable_tqdm", "true"]
+TRL = shlex.split(
+    "--model_name_or_path distilbert/distilgpt2 --output_dir out --use_peft --lora_r 4 --max_steps 12 --use_cpu "
+    "--per_device_train_batch_size 2 --gradient_accumulation_steps 2 --max_length 32 --bf16 false --save_steps 6 "
+    "--learning_rate 1e-3 --report_to none --disable_tqdm true"
+)
 # A library has no script. Each of these is the few lines with which its manual starts a training.
 CALLERS = {
     "cli.py": """
@@ -59,16 +64,13 @@ PROGRAMS = {
         "--seed_everything=1",
     ],
     "sentence-transformers": [PYTHON, "sentences.py"],
-    "chemprop": ["chemprop", "train", "-i", "molecules.csv", "-o", "out", "--epochs", "3", "-b", "8", "--pytorch-seed", "0", "--accelerator", "cpu"],
+    "chemprop": shlex.split("chemprop train -i molecules.csv -o out --epochs 3 -b 8 --pytorch-seed 0 --data-seed 0"),
     "Seq2SeqTrainer": [PYTHON, "seq2seq.py"],
 }
 
 
 def write_inputs(folder: Path) -> None:
-    draw, words = (
-        random.Random(0),
-        ["the", "a", "run", "model", "step", "loss", "disk", "weight", "batch", "rank", "is", "has", "saves", "finds", "good", "bad"],
-    )
+    draw, words = random.Random(0), ["the", "a", "run", "model", "step", "loss", "is", "has", "saves", "good", "bad"]
 
     def text() -> str:
         return " ".join(draw.choices(words, k=draw.randint(4, 9)))

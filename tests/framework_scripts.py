@@ -42,7 +42,7 @@ class Case:
     output: str = "out"
     attach: dict | None = None
     sharding: str = ""
-    """"fsdp", "fsdp2", or "zero" and DeepSpeed's stage."""
+    """One of fsdp, fsdp2, zero1, zero2 and zero3."""
 
     def attached(self, directory="run", every=2, **changes):
         policy = changes.pop("policy", None)
@@ -153,7 +153,9 @@ def _transformers(case):
         {key: one[key] for key in ("step", "loss", "eval_loss") if key in one} for one in trainer.state.log_history
     ]
     facts = {"history": history, "steps": ended.global_step, "loss": ended.training_loss, "average": average.total}
-    return sharded_on_cpu.weights(trainer.model) | facts | {"best": Path(trainer.state.best_model_checkpoint or "").name}
+    return (
+        sharded_on_cpu.weights(trainer.model) | facts | {"best": Path(trainer.state.best_model_checkpoint or "").name}
+    )
 
 
 def _lightning(case):

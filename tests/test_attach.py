@@ -3,6 +3,7 @@
 import csv
 import importlib.util
 import os
+import shutil
 import signal
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -11,6 +12,7 @@ from pathlib import Path
 import framework_scripts
 import processes
 import pytest
+import released_adapters
 import torch
 from framework_scripts import Case
 from training import assert_equal, events, quarantined, status
@@ -19,6 +21,7 @@ import onward
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 both = pytest.mark.parametrize("framework", ["transformers", "lightning"])
+slow = pytest.mark.slow
 
 
 class Scripts:
@@ -68,7 +71,7 @@ LOADERS = {
 
 
 @both
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", [pytest.param(one, marks=() if one == "workers" else slow) for one in LOADERS])
 def test_killed_anywhere_it_ends_with_the_bits_of_the_script_alone(scripts, framework, loader):
     case = Case(framework, **LOADERS[loader])
     trouble = {3: "kill", 5: "stop", 10: "kill", 14: "kill"}
@@ -96,7 +99,7 @@ def test_a_passing_fault_changes_no_bit(scripts, framework):
 
 
 @both
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
 def test_bad_samples_are_named_by_their_rows_and_a_kill_changes_nothing(scripts, framework, ranks):
     case = Case(framework, rows=44, accumulate=2, epochs=2, bad={5: "nan", 17: "id", 30: "unreadable"})
     calm = scripts.result(case.attached("calm", output="other"), ranks)
@@ -135,6 +138,7 @@ def test_an_edited_learning_rate_takes_effect_and_a_higher_goal_goes_on(scripts,
 
 
 @both
+@slow
 def test_a_script_that_resumes_by_itself_is_taken_over(scripts, framework):
     case = Case(framework, options={"save_steps": 8} if framework == "transformers" else {})
     scripts.attempt(replace(case, output="first", trouble={12: "kill"}))
@@ -187,6 +191,52 @@ def test_lightning_s_loggers_and_model_files_go_on_with_nothing_doubled(scripts)
     assert len(list(version.glob("checkpoints/*"))) == 2 and not list(version.glob("checkpoints/*-v1*"))
 
 
+def _tracked_steps(tracker):
+    """Returns the steps of the loss in the one run that the tracker has."""
+    if tracker == "mlflow":
+        (file,) = [one for one in Path("tracker").glob("*/*/metrics/*") if one.name in ("loss", "loss_step")]
+        return [int(line.split()[2]) for line in file.read_text().splitlines()]
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    files, steps = sorted(Path("tracker").glob("wandb/offline-run-*/*.wandb")), []
+    assert len({file.name for file in files}) == 1
+    for data in (file.read_bytes()[7:] for file in files):
+        while data:  # records of a checksum, a length, a kind and a message
+            size = int.from_bytes(data[4:6], "little")
+            record, data = Record.FromString(data[7 : 7 + size]), data[7 + size :]
+            row = {item.key or item.nested_key[0]: item.value_json for item in record.history.item}
+            steps += [int(row[key]) for key in row if "global_step" in key and row.keys() & {"train/loss", "loss_step"}]
+    return steps
+
+
+@both
+@slow
+@pytest.mark.parametrize("tracker", ["wandb", "mlflow"])
+def test_a_tracker_goes_on_in_the_same_run(scripts, monkeypatch, framework, tracker):
+    if not importlib.util.find_spec(tracker):
+        pytest.skip(f"It needs {tracker}, which `make test-all` installs.")
+    (folder := Path("tracker").absolute()).mkdir()
+    offline = {"WANDB_MODE": "offline", "WANDB_DIR": folder, "WANDB_ERROR_REPORTING": "false", "DO_NOT_TRACK": "true"}
+    for name, value in (offline | {"MLFLOW_TRACKING_URI": folder.as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}).items():
+        monkeypatch.setenv(name, str(value))
+    options, first = {"report_to": [tracker], "logging_steps": 1}, 1
+    if framework == "lightning":
+        logger = ("WandbLogger", {"save_dir": "tracker"}) if tracker == "wandb" else ("MLFlowLogger", {})
+        logger[1].update({"tracking_uri": folder.as_uri()} if tracker == "mlflow" else {})
+        options, first = {"logger": [logger], "log_every_n_steps": 1}, 0
+    scripts.result(Case(framework, options=options).attached(every=5, trouble={9: "kill"}), restarts=1)
+    assert _tracked_steps(tracker) == list(range(first, first + 18))
+
+
+@both
+def test_a_folder_of_a_released_adapter_resumes(scripts, framework):
+    scripts.call(released_adapters.script, framework, "calm").ok()
+    calm = torch.load("result.pt")
+    shutil.copytree(Path(__file__).with_name("formats") / f"1-{framework}", "run")
+    assert "format 1" in scripts.call(released_adapters.script, framework, "run").ok().err
+    assert torch.load("result.pt") == calm and [one["step"] for one in events("run", "resumed")] == [4]
+
+
 def _twice(case):
     onward.attach("run")
     for rate in (0.01, 0.02):
@@ -196,6 +246,7 @@ def _twice(case):
 
 
 @both
+@slow
 def test_a_second_training_gets_a_folder_of_its_own(scripts, framework):
     case = Case(framework, epochs=2)
     assert scripts.call(_twice, case).code == -signal.SIGKILL
@@ -205,7 +256,7 @@ def test_a_second_training_gets_a_folder_of_its_own(scripts, framework):
 
 
 @both
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("sharding", ["fsdp", "fsdp2", "zero1", "zero2", "zero3"])
 def test_a_sharded_model_resumes_and_rolls_back_to_the_same_bits(scripts, framework, sharding):
     if sharding.startswith("zero") and not importlib.util.find_spec("deepspeed"):

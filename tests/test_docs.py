@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from processes import Forked, cli
-from test_adapters import Network, rest, samples
+from released_adapters import Network
 from test_asr import write_corpus, write_lm
 from test_resnet import write_cifar, write_photos
 from test_word_lm import write_corpus as write_book
@@ -53,7 +53,7 @@ def test_links_lead_somewhere():
 
 def test_every_python_block_is_run_by_a_test_here():
     counts = {name: len(found) for name in PAGES if (found := blocks(name, "(?:python|diff)"))}
-    assert counts == {"README.md": 1, "adding.md": 3, "watching.md": 1}
+    assert counts == {"README.md": 1, "adding.md": 1, "attaching.md": 3, "watching.md": 1}
 
 
 def test_the_readmes_script_trains_and_then_resumes():
@@ -70,6 +70,9 @@ def test_the_guides_script_runs_before_and_after():
     assert torch.load("model.pt").keys() == onward.load("runs/mine")["model"].keys()
 
 
+SAMPLES = [{"points": torch.ones(1)}] * 24
+
+
 def _lightnings():
     import lightning
 
@@ -77,24 +80,27 @@ def _lightnings():
         "training_step": lambda self, batch: self.network(**batch)["loss"],
         "configure_optimizers": lambda self: torch.optim.SGD(self.parameters(), 1e-4),
     })()  # fmt: skip
-    module.network, trainer = Network(0, rest), lightning.Trainer(max_epochs=1, logger=False)
-    return {"module": module, "loader": torch.utils.data.DataLoader(samples(), 8), "trainer": trainer}
+    module.network, trainer = Network(None), lightning.Trainer(max_epochs=1, logger=False)
+    return {"module": module, "loader": torch.utils.data.DataLoader(SAMPLES, 8), "trainer": trainer}
 
 
 def _transformers():
     from transformers import Trainer, TrainingArguments
 
     return {
-        "trainer": Trainer(Network(0, rest), TrainingArguments("runs/trainer", max_steps=3), train_dataset=samples())
+        "trainer": Trainer(Network(None), TrainingArguments("runs/trainer", max_steps=3, report_to=[]), None, SAMPLES)
     }
 
 
-def test_the_adapters_lines():
-    for code, names, run in zip(
-        blocks("adding.md", "python"), (_lightnings, _transformers), ("lightning", "trainer"), strict=True
-    ):
-        Forked(_execute, code, names).ok()
-        assert status(f"runs/{run}")["step"] == 3
+def _attach_in_each_way():
+    notebook, lightning, trainer = blocks("attaching.md", "python")
+    for code, names in ((lightning, _lightnings), (trainer, _transformers), (notebook, _transformers)):
+        _execute(code, names)
+
+
+def test_the_lines_that_attach():
+    Forked(_attach_in_each_way).ok()
+    assert [status(f"runs/{run}")["step"] for run in ("notebook", "lightning", "trainer")] == [3] * 3
 
 
 def test_the_trackers_callback():
@@ -174,6 +180,12 @@ def drilled(line):
     assert len(re.findall(r"yes +yes", output)) == 10, output  # this script has no worker to kill
 
 
+def attached(line):
+    shutil.copy(ROOT / "tests/scripts/unedited.py", "finetune.py")
+    output = shell(f"{line} transformers".replace("drill", "drill --steps 12 --faults kill,nan,kill-at-edge"))
+    assert len(re.findall(r"yes +yes", output)) == 4 if "drill" in line else status("runs/mine")["step"] == 36, output
+
+
 def on_ranks(line):
     """Two ranks stand for eight, and loopback for the first node."""
     script = (ROOT / "examples/parallel.py").read_text()
@@ -229,6 +241,8 @@ SHELL_LINES = {
     "make test": a_few_tests,
     "onward run -- python train.py": supervised,
     "onward drill -- python train.py": drilled,
+    "onward run --dir runs/mine -- python finetune.py": attached,
+    "onward drill -- python finetune.py": attached,
     "onward run --nproc": on_ranks,
     "torchrun": on_ranks,
     "ONWARD_REPLAY": replayed,
@@ -243,7 +257,9 @@ def slow_if(condition, value):
     return pytest.param(value, marks=[pytest.mark.slow] if condition else [])
 
 
-@pytest.mark.parametrize("line", [slow_if("soak" in one, one) for one in sorted(OTHER_LINES - {"make benchmarks"})])
+@pytest.mark.parametrize(
+    "line", [slow_if(re.search("soak|drill.*finetune", one), one) for one in sorted(OTHER_LINES - {"make benchmarks"})]
+)
 def test_the_other_lines(line):
     (check,) = [check for beginning, check in SHELL_LINES.items() if line.startswith(beginning)]
     Path("train.py").write_text(blocks("README.md", "python")[0])

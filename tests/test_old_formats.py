@@ -38,7 +38,7 @@ def test_the_present_version_has_a_folder():
     assert (FOLDERS / str(checkpoint_index.FORMAT)).is_dir()
 
 
-@pytest.mark.parametrize("folder", sorted(FOLDERS.glob("*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("folder", sorted(FOLDERS.glob("[0-9]")), ids=lambda path: path.name)
 def test_a_stored_run_resumes(tmp_path, folder):
     shutil.copytree(folder, tmp_path / "run")
     assert (onward.load(folder).step, onward.load(folder).config, quarantined(folder)) == (4, {"rate": 0.25}, [1])

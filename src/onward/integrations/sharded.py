@@ -23,8 +23,8 @@ from onward.state.third_party import Packer
 from onward.utils import pytree
 
 PROMISES = (
-    "Under {}, Onward resumes exactly on the same number of ranks, and rolls back after a NaN. It does not try a failed "
-    "step again in place, split a batch, or keep a full disk under the script's own checkpoints from ending the attempt."
+    "Under {}, Onward resumes exactly on the same number of ranks, and rolls back after a NaN. It does not retry a "
+    "step in place or split a batch, and a full disk under the script's own checkpoints ends the attempt."
 )
 
 

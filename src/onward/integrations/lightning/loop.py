@@ -59,7 +59,11 @@ class LightningLoop:
         numbered = {
             f"{kind}_{n + 1}" if n else kind: one for kind, all_ in groups.items() for n, one in enumerate(all_)
         }
-        return {"model": self._sharded or model, **numbered, "scaler": getattr(trainer.precision_plugin, "scaler", None)}
+        return {
+            "model": self._sharded or model,
+            **numbered,
+            "scaler": getattr(trainer.precision_plugin, "scaler", None),
+        }
 
     def _helpers(self) -> watched.Helpers:
         owners = {name: one for name, one in progress.working_callbacks(self._trainer).items() if name != "Timer"}

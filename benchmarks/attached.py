@@ -1,0 +1,79 @@
+"""What attaching costs a healthy step of the Hugging Face Trainer and of Lightning, against the script alone."""
+
+import functools
+
+import lightning
+import torch
+import torch.nn.functional as F
+from measuring import loops_in_turns, show
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+import onward
+
+WIDTH = 512
+
+
+class Samples(Dataset):
+    def __init__(self):
+        self.inputs, self.labels = torch.randn(4096, WIDTH), torch.randint(10, (4096,))
+
+    def __len__(self):
+        return 200_000
+
+    def __getitem__(self, index):
+        return {"inputs": self.inputs[index % 4096], "labels": self.labels[index % 4096]}
+
+
+class Network(nn.Module):
+    """Each sample stands for a sequence of `length` tokens."""
+
+    def __init__(self, length):
+        super().__init__()
+        self.places = nn.Parameter(torch.randn(length, WIDTH))
+        self.layers = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 10))
+
+    def forward(self, inputs, labels):
+        return {"loss": F.cross_entropy(self.layers(inputs[:, None] + self.places).mean(1), labels)}
+
+
+def trainer(network, stepped):
+    class Count(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            stepped()
+
+    arguments = TrainingArguments("out", per_device_train_batch_size=16, save_strategy="no", use_cpu=True, report_to=[])
+    Trainer(network, arguments, train_dataset=Samples(), callbacks=[Count()]).train()
+
+
+def fit(network, stepped):
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            self.log("loss", loss := self.network(**batch)["loss"])
+            return loss
+
+        def on_train_batch_end(self, *_):
+            stepped()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 5e-5)
+
+    (module := Module()).network = network
+    looping = lightning.Trainer(max_epochs=3, accelerator="cpu", logger=False, enable_checkpointing=False)
+    looping.fit(module, DataLoader(Samples(), 16, shuffle=True))
+
+
+def loop(train, length, attached, stepped):
+    torch.manual_seed(0)
+    if attached:
+        onward.attach("run")
+    train(Network(length), stepped)
+
+
+if __name__ == "__main__":
+    for name, train in (("The Trainer", trainer), ("Lightning", fit)):
+        for length, steps in ((1, 20), (48, 8), (320, 3)):
+            loops = {kind: functools.partial(loop, train, length, kind == "attached") for kind in ("attached", "alone")}
+            times = loops_in_turns(40, steps, **loops)
+            show(f"{name}, {length} tokens a sample, attached", times["attached"], times["alone"], "alone", "ms", 1000)
