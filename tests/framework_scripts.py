@@ -92,6 +92,12 @@ def fill(folder):
         return
 
 
+def _flush_wandb():
+    """It holds entries in memory, and a forked process runs no `atexit`."""
+    if "WANDB_DIR" in os.environ:
+        importlib.import_module("wandb").teardown()
+
+
 class Network(torch.nn.Module):
     def __init__(self, case):
         super().__init__()
@@ -109,6 +115,7 @@ class Network(torch.nn.Module):
         if kind and last_rank and first_time(f"trouble {self.calls} {self.training}"):
             match kind:
                 case "kill":
+                    _flush_wandb()
                     die()
                 case "stop":
                     os.kill(os.getpid(), signal.SIGTERM)
@@ -229,6 +236,7 @@ def script(case):
     if case.attach is not None:
         onward.attach(**case.attach)
     result = (_transformers if case.framework == "transformers" else _lightning)(case)
+    _flush_wandb()
     if os.environ.get("RANK", "0") == "0":
         torch.save(result | {"draw": torch.rand(1)}, "result.pt")
 

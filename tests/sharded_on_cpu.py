@@ -28,6 +28,7 @@ def trainer_options(sharding):
     PartialState.set_device = lambda self: setattr(self, "device", torch.device("cpu"))
     torch.distributed.init_process_group("gloo")
     options = {"use_cpu": False, "optim": "adamw_torch"}
+    options |= {"save_strategy": "no"} if sharding == "fsdp" else {}  # its full state dict crashes on a CPU
     if sharding.startswith("zero"):
         automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
         return options | {"deepspeed": _zero(sharding) | dict.fromkeys(automatic, "auto")}
@@ -48,6 +49,9 @@ def lightning_options(sharding):
                 model, auto_wrap_policy=policy, device_id=torch.device("cpu"), use_orig_params=True
             )
 
+        def save_checkpoint(self, *_, **__):
+            """Its full state dict crashes on a CPU."""
+
     class DeepSpeed(strategies.DeepSpeedStrategy):
         setup_environment = strategies.DDPStrategy.setup_environment
 
@@ -57,5 +61,6 @@ def lightning_options(sharding):
             return deepspeed.initialize(None, model, optimizer, lr_scheduler=lr_scheduler, config=self.config)[:2]
 
     if sharding.startswith("zero"):
+        strategies.deepspeed._validate_device_index_selection = lambda _: None
         return {"strategy": DeepSpeed(config=_zero(sharding) | {"train_micro_batch_size_per_gpu": 4})}
     return {"strategy": Fsdp() if sharding == "fsdp" else strategies.ModelParallelStrategy(2, 1)}

@@ -87,6 +87,13 @@ def test_two_ranks_that_are_killed_and_stopped_end_with_the_same_bits(scripts, f
     assert_exact()
 
 
+@slow
+def test_a_retry_reduces_each_micro_batch_if_the_script_does(scripts):
+    each = {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}
+    case = Case("transformers", rows=48, accumulate=3, options=each)
+    assert_equal(scripts.result(case.attached(trouble={2: "nan", 6: "error"}), 2), scripts.alone(case, 2))
+
+
 @both
 def test_a_passing_fault_changes_no_bit(scripts, framework):
     case = Case(framework, accumulate=3)
@@ -215,7 +222,9 @@ def _tracked_steps(tracker):
 def test_a_tracker_goes_on_in_the_same_run(scripts, monkeypatch, framework, tracker):
     if not importlib.util.find_spec(tracker):
         pytest.skip(f"It needs {tracker}, which `make test-all` installs.")
-    (folder := Path("tracker").absolute()).mkdir()
+    folder = Path("tracker").absolute()
+    if tracker == "wandb":
+        folder.mkdir()
     offline = {"WANDB_MODE": "offline", "WANDB_DIR": folder, "WANDB_ERROR_REPORTING": "false", "DO_NOT_TRACK": "true"}
     for name, value in (offline | {"MLFLOW_TRACKING_URI": folder.as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}).items():
         monkeypatch.setenv(name, str(value))
@@ -262,7 +271,7 @@ def test_a_sharded_model_resumes_and_rolls_back_to_the_same_bits(scripts, framew
     if sharding.startswith("zero") and not importlib.util.find_spec("deepspeed"):
         pytest.skip("It needs deepspeed, which `make test-all` installs.")
     case = Case(framework, rows=48, accumulate=2, sharding=sharding)
-    trouble = {3: "stop", 9: "kill", 8: "nan"}
+    trouble = {3: "stop", 8: "nan", 9: "kill", 15: "nan", 18: "nan"}
     assert_equal(scripts.result(case.attached(every=2, trouble=trouble), 2, restarts=2), scripts.alone(case, 2))
     assert_exact()
     assert len(events("run", "resumed")) == 2

@@ -21,8 +21,8 @@ class Parallel:
 
     def __init__(self, models: list[nn.Module], comm: Communicator) -> None:
         self._comm = comm
-        self._replicated: list[Any] = []
-        self._sharded: list[Any] = []
+        self.replicated_modules: list[Any] = []
+        self.sharded_modules: list[Any] = []
         self._synced_norms: list[Any] = []
         self._entered: list[Any] = []
         self._order: list[Any] = []
@@ -42,16 +42,16 @@ class Parallel:
             o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel) and "reducer" in vars(o)
         ]
         inside = {id(w): [places[id(m)] for m in w.modules() if id(m) in places] for w in wrappers}
-        self._replicated = sorted((w for w in wrappers if inside[id(w)]), key=lambda w: inside[id(w)][0])
+        self.replicated_modules = sorted((w for w in wrappers if inside[id(w)]), key=lambda w: inside[id(w)][0])
         if (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
-            self._sharded = [module for module in modules if isinstance(module, fsdp.FSDPModule)]
+            self.sharded_modules = [module for module in modules if isinstance(module, fsdp.FSDPModule)]
         self._synced_norms = [module for module in modules if isinstance(module, nn.SyncBatchNorm)]
         if self._synced_norms:
             self._own_group = dist.new_subgroups(1)[0]
-        for module in self._replicated + self._sharded:
+        for module in self.replicated_modules + self.sharded_modules:
             self._hooks.append(module.register_forward_pre_hook(lambda module, _: self._entered.append(module)))
-        self._order = self._replicated[:1] + self._sharded
-        for wrapper in self._replicated:
+        self._order = self.replicated_modules[:1] + self.sharded_modules
+        for wrapper in self.replicated_modules:
             self._settle_buckets(wrapper)
 
     def _settle_buckets(self, wrapper: Any) -> None:
@@ -72,15 +72,15 @@ class Parallel:
     @property
     def is_used(self) -> bool:
         """Whether the ranks average their gradients, and so should have different samples."""
-        return bool(self._replicated or self._sharded)
+        return bool(self.replicated_modules or self.sharded_modules)
 
     @property
     def sharded(self) -> bool:
-        return bool(self._sharded)
+        return bool(self.sharded_modules)
 
     @property
     def can_probe(self) -> bool:
-        return all(hasattr(module, "reset_iter_state") for module in self._sharded)
+        return all(hasattr(module, "reset_iter_state") for module in self.sharded_modules)
 
     @property
     def survives_forward_error(self) -> bool:
@@ -89,16 +89,16 @@ class Parallel:
 
     def flags(self) -> list[bool]:
         """Returns whether each wrapper's next forward pass begins by broadcasting buffers."""
-        return [wrapper.require_forward_param_sync for wrapper in self._replicated]
+        return [wrapper.require_forward_param_sync for wrapper in self.replicated_modules]
 
     def set_flags(self, flags: list[bool]) -> None:
-        for wrapper, flag in zip(self._replicated, flags, strict=False):
+        for wrapper, flag in zip(self.replicated_modules, flags, strict=False):
             wrapper.require_forward_param_sync = flag
 
     def forward(self, *, last: bool) -> ExitStack:
         """Returns a context for one chunk's passes. Only the last chunk's gradients are reduced."""
         self._entered, stack = [], ExitStack()
-        for wrapper in () if last else self._replicated:
+        for wrapper in () if last else self.replicated_modules:
             stack.enter_context(wrapper.no_sync())
         return stack
 
@@ -108,7 +108,7 @@ class Parallel:
     def stand_in(self) -> None:
         """Joins the collectives of the rest of a forward pass that this rank is not making."""
         for module in self._order[len(self._entered) :]:
-            if module in self._sharded:
+            if module in self.sharded_modules:
                 module.unshard()
                 module.reshard()
             elif module._check_sync_bufs_pre_fwd():
@@ -123,7 +123,7 @@ class Parallel:
                 _reduce_nothing(wrapper, parameters)
 
     def _abandon_forward(self) -> None:
-        roots = [module for module in self._sharded if module._get_fsdp_state()._is_root]
+        roots = [module for module in self.sharded_modules if module._get_fsdp_state()._is_root]
         for module in roots:
             module.reset_iter_state()
 
@@ -131,18 +131,18 @@ class Parallel:
     def probing(self) -> Iterator[None]:
         """Lets each rank examine its own batch. Sharded weights still need everyone, so those probes go in rounds."""
         groups = [norm.process_group for norm in self._synced_norms]
-        for wrapper in self._replicated:
+        for wrapper in self.replicated_modules:
             vars(wrapper)["forward"] = wrapper.module
         for norm in self._synced_norms:
             norm.process_group = self._own_group
         try:
             yield
         finally:
-            for wrapper in self._replicated:
+            for wrapper in self.replicated_modules:
                 del vars(wrapper)["forward"]
             for norm, group in zip(self._synced_norms, groups, strict=True):
                 norm.process_group = group
-        while self._sharded and self._comm.any(False):
+        while self.sharded_modules and self._comm.any(False):
             self._entered = []
             self.stand_in()
 
@@ -150,10 +150,10 @@ class Parallel:
     def probe_round(self) -> Iterator[None]:
         """Surrounds one chunk's passes inside `probing`."""
         self._entered = []
-        if self._sharded:
+        if self.sharded_modules:
             self._comm.any(True)
         yield
-        if self._sharded:
+        if self.sharded_modules:
             self.stand_in()
             self._abandon_forward()
 

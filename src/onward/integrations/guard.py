@@ -21,6 +21,7 @@ from onward.guard.step import NOT_APPLIED, Guard, Step
 from onward.guard.undo import Undo
 from onward.integrations import collectives
 from onward.integrations.patching import Patches
+from onward.state import sharding
 from onward.state.handlers.optimizer import OptimizerHandler
 from onward.utils import pytree
 
@@ -39,6 +40,10 @@ class FrameworkExecutor:
         tracked, self.last = context.tracked, last
         self.optimizer: OptimizerHandler = tracked.optimizers[0]
         self.scaler = tracked.scaler if tracked.scaler is not None and tracked.scaler.is_enabled() else None
+        self.fsdp_groups = sharding.fsdp_groups(context.parallel.sharded_modules)
+        self._switches = [(one, name) for one in self.fsdp_groups for name in ("reduce_grads", "all_reduce_grads")]
+        self._switches += [(one, "require_backward_grad_sync") for one in context.parallel.replicated_modules]
+        self._sync = [getattr(owner, name) for owner, name in self._switches]
         self.result: Any = None
         """What the framework's code returned in the last pass."""
         self.passes = 0
@@ -59,7 +64,14 @@ class FrameworkExecutor:
 
     def zero_grad(self) -> None:
         """Clears the gradients, also those of earlier micro-batches."""
-        raise NotImplementedError
+        sharding.drop_unreduced_gradients(self.fsdp_groups)
+
+    def syncing_as_at_first(self) -> Patches:
+        """Returns a context in which the ranks reduce gradients if, and only if, they did for this micro-batch."""
+        patches = Patches()
+        for (owner, name), value in zip(self._switches, self._sync, strict=True):
+            patches.set(owner, name, value)
+        return patches
 
     def divisors(self, chunks: list[Chunk]) -> list[float]:
         """Is never called, since the framework weighs its micro-batches."""
@@ -122,6 +134,8 @@ class MicroBatchPasses(ForwardBackward):
         if self.accumulation.overflowed and unscaled:
             return torch.zeros(())
         norm, scaler = gradients.norm_of(self.parameters), self.executor.scaler
+        if unreduced := sharding.unreduced_gradients(self.executor.fsdp_groups):
+            norm = torch.nn.utils.get_total_norm(unreduced)
         return norm / scaler._scale if unscaled and scaler is not None and scaler._scale is not None else norm
 
     def recompute_earlier(self, *, reduce: bool = False) -> None:
@@ -131,8 +145,8 @@ class MicroBatchPasses(ForwardBackward):
         for passes, chunks in earlier:
             passes.restore()
             for chunk, share in zip(chunks, _shares(chunks), strict=True):
-                last = reduce and passes is earlier[-1][0] and chunk is chunks[-1]
-                with self._context.parallel.forward(last=last):
+                syncing = self.executor if reduce and passes is earlier[-1][0] else passes.executor
+                with syncing.syncing_as_at_first(), self._context.parallel.forward(last=chunk is chunks[-1]):
                     passes.executor.compute(_repacked(chunk.batch), share, lambda loss: loss * share)  # noqa: B023
         self.restore()
         self.accumulation.cleared = False

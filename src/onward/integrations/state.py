@@ -114,7 +114,7 @@ class AttachedState(TrainingState):
         self._loggers.counts = revive(own.logged)
         lost = self._recorder.return_to(own.data["marks"]["now"])
         found = self._tracked.restore(stored.state)
-        self._tracked.lost += [*lost, *own.unstorable, *stored.state["notes"]["model"].get("lost", ())]
+        self._tracked.lost += [*lost, *own.unstorable]
         self.checks.note_restored(stored, found)
         persistent = any(getattr(base_of(one), "persistent_workers", False) for one in self._recorder.loaders)
         if persistent and PendingRestore.of(stored).position.part is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -67,3 +67,31 @@ def laid_out_like(stored: Any, live: Any) -> Any:
         stored = Sharded(stored.shape, [([0] * stored.ndim, stored)])
     piece = pytree.map_plain(lambda one: one.to(live.device), stored.region(offset_of(live), local(live).shape))
     return type(live).from_local(piece, live.device_mesh, live.placements, shape=live.shape, stride=live.stride())
+
+
+def fsdp_groups(modules: Iterable[torch.nn.Module]) -> list[Any]:
+    """Returns FSDP2's parameter groups among these modules, each once."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    states = [one._get_fsdp_state() for one in modules if isinstance(one, fsdp.FSDPModule)] if fsdp else []
+    held = (getattr(one, "_fsdp_param_groups", None) or [one._fsdp_param_group] for one in states)
+    return list({id(group): group for groups in held for group in groups if group is not None}.values())
+
+
+def _gradient_slots(groups: Iterable[Any]) -> Iterator[tuple[Any, str]]:
+    for group in groups:
+        yield group, "_partial_reduce_output"
+        for parameter in group.fsdp_params:
+            yield parameter, "unsharded_accumulated_grad"
+            yield getattr(parameter, "_unsharded_param", None), "grad"
+
+
+def unreduced_gradients(groups: Iterable[Any]) -> list[torch.Tensor]:
+    """Returns what FSDP2 has accumulated with its gradient sync off. No `.grad` of the model shows it."""
+    found = (getattr(owner, name, None) for owner, name in _gradient_slots(groups))
+    return [local(one) if is_distributed(one) else one for one in found if one is not None]
+
+
+def drop_unreduced_gradients(groups: Iterable[Any]) -> None:
+    for owner, name in _gradient_slots(groups):
+        if getattr(owner, name, None) is not None:
+            setattr(owner, name, None)

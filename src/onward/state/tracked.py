@@ -327,6 +327,7 @@ class Tracked:
         self.restore_changes(
             {name: changes[name] for name in changes if name not in opaque}, others="attributes" in stored
         )
+        self.lost += [one for notes in stored["notes"].values() for one in notes.get("lost", ())]
         for name, parameter in self._unheld().items():
             restore_gradient(parameter, None if name in reshaped else stored.get("gradients", {}).get(name))
         torch.clear_autocast_cache()  # it holds casts of the weights that were just replaced

@@ -61,6 +61,7 @@ class _Executor(FrameworkExecutor):
         return progress.mark_results(self._trainer)
 
     def zero_grad(self) -> None:
+        super().zero_grad()
         self.optimizer.target.zero_grad()
 
 

@@ -47,6 +47,7 @@ class _Executor(FrameworkExecutor):
         return nothing
 
     def zero_grad(self) -> None:
+        super().zero_grad()
         self._trainer.model_wrapped.zero_grad()
 
 

@@ -83,7 +83,9 @@ class ModuleHandler(EditableHandler):
     def notes(self) -> dict[str, Any]:
         live = self.target.state_dict()
         buffers = self._buffers()
+        unreduced = sharding.unreduced_gradients(sharding.fsdp_groups(self.target.modules()))
         return {
+            **({"lost": [f"the gradients that FSDP2 had not yet reduced in {self.name}"]} if unreduced else {}),
             "metadata": {self.key(key): value for key, value in getattr(live, "_metadata", {}).items()},
             "lazy": [self.key(key) for key, value in live.items() if is_lazy(value)],
             "never_called": list(self._never_called()),
@@ -111,6 +113,7 @@ class ModuleHandler(EditableHandler):
         for key in self._lazy.keys() & uncalled - self._never_called().keys():
             self._lazy[key].restore()
         self._restore_buffers(state, notes, edits)
+        sharding.drop_unreduced_gradients(sharding.fsdp_groups(self.target.modules()))
         live = self.target.state_dict()
         fitting = OrderedDict()
         for live_key, value in live.items():
