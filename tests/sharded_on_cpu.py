@@ -49,9 +49,6 @@ def lightning_options(sharding):
                 model, auto_wrap_policy=policy, device_id=torch.device("cpu"), use_orig_params=True
             )
 
-        def save_checkpoint(self, *_, **__):
-            """Its full state dict crashes on a CPU."""
-
     class DeepSpeed(strategies.DeepSpeedStrategy):
         setup_environment = strategies.DDPStrategy.setup_environment
 
@@ -63,4 +60,6 @@ def lightning_options(sharding):
     if sharding.startswith("zero"):
         strategies.deepspeed._validate_device_index_selection = lambda _: None
         return {"strategy": DeepSpeed(config=_zero(sharding) | {"train_micro_batch_size_per_gpu": 4})}
-    return {"strategy": Fsdp() if sharding == "fsdp" else strategies.ModelParallelStrategy(2, 1)}
+    return {
+        "strategy": Fsdp(state_dict_type="sharded") if sharding == "fsdp" else strategies.ModelParallelStrategy(2, 1)
+    }

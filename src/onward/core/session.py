@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import os
 import threading
 import time
@@ -276,9 +277,11 @@ class Session:
                 "skipped", f"Step {step:,}: {refused}, so that update was not made.", own=True, step=step
             )
 
-    def note_loss(self, loss: float) -> None:
-        """Gives `review_manual_step` the present step's loss, without recording it."""
+    def note_loss(self, loss: float, *, decisive: bool) -> None:
+        """Gives `review_manual_step` the present step's loss. If `decisive`, one that is not finite fails the step."""
         self._logged_loss = loss
+        if decisive and not math.isfinite(loss):
+            self._manual.refused = "the loss is not finite"
 
     def log(self, values: dict[str, float]) -> bool:
         """Records metrics at the present step. Returns whether they hold a new best, for the driver to save."""

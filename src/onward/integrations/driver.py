@@ -70,7 +70,7 @@ class AttachedDriver:
         """Whether the epoch's loader has given all that it has."""
         self._step: ExitStack | None = None
         self._losses: list[torch.Tensor] = []
-        self._thorough = False
+        self._thorough = self._sharded = False
         first_draws.store()
         if not self.session.resumed:
             self.session.request_save(SaveReason.START)
@@ -83,6 +83,7 @@ class AttachedDriver:
     def leave_updates_to(self, library: str) -> None:
         """Notes that a sharding library makes the updates, which are then judged only by their losses."""
         self.guards_updates(False)
+        self._sharded = True
         self.context.journal.once(library, "warning", sharded.PROMISES.format(library))
 
     def doubt(self, reason: str | None) -> None:
@@ -234,7 +235,7 @@ class AttachedDriver:
         assert self.cursor is not None
         if self._step is not None:
             if self._losses:
-                self.session.note_loss(float(torch.stack(self._losses).sum()))
+                self.session.note_loss(float(torch.stack(self._losses).sum()), decisive=self._sharded)
             step, self._step = self._step, None
             step.close()
             self.session.advance(self.cursor)
