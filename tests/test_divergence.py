@@ -113,14 +113,15 @@ def test_a_rate_that_is_too_high_halts_and_a_lower_one_goes_on(tmp_path, by_hand
     torch.testing.assert_close(model.weight, torch.ones(1, 4), atol=1e-3, rtol=0)
 
 
-def test_a_loop_by_hand_steps_over_just_the_batch_with_the_nan(tmp_path):
+def test_a_loop_by_hand_sets_aside_just_the_batch_with_the_nan(tmp_path):
     models = [
         regression(tmp_path / name, outliers=[33], scale=math.nan, by_hand=name, every=every)
         for name, every in (("loss", 50), ("other", 7))
     ]
     assert_equal(models[0].state_dict(), models[1].state_dict())
     for name in ("loss", "other"):
-        assert [event["skipped"] for event in events(tmp_path / name, "rolled_back")] == [None, [33, 33]]
+        assert [event["skipped"] for event in events(tmp_path / name, "rolled_back")] == [None, None]
+        assert [event["step"] for event in events(tmp_path / name, "quarantined")] == [33]
         assert_checkpoints_are_finite(tmp_path / name)
 
 

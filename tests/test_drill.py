@@ -108,7 +108,7 @@ def test_a_sound_loop_by_hand_passes_and_its_tail_is_not_run(monkeypatch):
 def test_what_does_not_repeat_is_told_from_a_resume_bug():
     result = cli("drill", "--", sys.executable, MISTAKEN, "unseeded")
     assert result.code == 1 and "no fault was tried" in result.out and "At step 0 the batch differs" in result.out
-    assert "never entered an onward.Run" in cli("drill", "--", "true").err
+    assert "so there is nothing to drill" in cli("drill", "--", "true").err
 
 
 def test_a_seed_places_the_same_faults():

@@ -420,5 +420,5 @@ def test_a_loaded_state_can_be_saved_by_torch(tmp_path):
 
 
 def test_the_public_names():
-    assert onward.__all__ == ["Halt", "Policy", "Position", "Run", "State", "Step", "UsageError", "load", "seed"]
+    assert " ".join(onward.__all__) == "Halt Policy Position Run State Step UsageError attach load seed"
     assert all(getattr(onward, name).__doc__ for name in onward.__all__)

@@ -244,7 +244,7 @@ def test_a_terminal_stays_a_terminal_and_the_log_is_plain():
     code = r"import os; print(os.isatty(1), os.isatty(2)); print('\x1b[31mred\x1b[0m'); print('1%\r50%\r100%')"
     process = start("--dir", "run", *plain(code), stdout=terminal, stderr=terminal)
     assert process.wait(60) == 0
-    assert os.read(screen, 1000) == b"True True\r\n\x1b[31mred\x1b[0m\r\n1%\r50%\r100%\r\n"
+    assert os.read(screen, 4000).endswith(b".\r\nTrue True\r\n\x1b[31mred\x1b[0m\r\n1%\r50%\r100%\r\n")
     assert Path("run/output.log").read_text() == "True True\nred\n100%\n"
     os.close(screen)
     os.close(terminal)
@@ -253,7 +253,7 @@ def test_a_terminal_stays_a_terminal_and_the_log_is_plain():
 def test_the_log_is_bounded_and_stdout_stays_apart_from_stderr():
     code = "import sys\nfor n in range(300_000): print('x' * 99)\nprint('the end', file=sys.stderr)"
     out, err = finish(start("--dir", "run", *plain(code)), 0)
-    assert (len(out), err) == (30_000_000, "the end\n")
+    assert (len(out), err.splitlines()[-1], "xxx" in err) == (30_000_000, "the end", False)
     assert sum(file.stat().st_size for file in Path("run").glob("output.log*")) <= 16 << 20
     assert "the end\n" in Path("run/output.log").read_text()
 

@@ -46,7 +46,9 @@ def recover(
     if divergence.refused and not blamed:
         if Rollback(step, None) not in log.rollbacks:
             divergence = replace(divergence, onset=None)  # it may be an accident, so the step gets a second try
-        elif not context.comm.any(bool(quarantine.found_in_step(step - 1, BODY, context.comm.rank))):
+        elif context.comm.any(bool(quarantine.found_in_step(step - 1, BODY, context.comm.rank))):
+            divergence = replace(divergence, onset=step - 1)  # two in a row point to the model
+        else:
             found = guard.whole_batch() if divergence.suspects_own_batch else []
             reason, call, blamed = f"has spoilt this step twice ({what})", BODY, True
     if blamed:

@@ -43,7 +43,7 @@ class FrameworkExecutor:
         self.fsdp_groups = sharding.fsdp_groups(context.parallel.sharded_modules)
         self._switches = [(one, name) for one in self.fsdp_groups for name in ("reduce_grads", "all_reduce_grads")]
         self._switches += [(one, "require_backward_grad_sync") for one in context.parallel.replicated_modules]
-        self._sync = [getattr(owner, name) for owner, name in self._switches]
+        self._sync: list[bool] = []
         self.result: Any = None
         """What the framework's code returned in the last pass."""
         self.passes = 0
@@ -65,6 +65,15 @@ class FrameworkExecutor:
     def zero_grad(self) -> None:
         """Clears the gradients, also those of earlier micro-batches."""
         sharding.drop_unreduced_gradients(self.fsdp_groups)
+
+    def note_syncing(self) -> None:
+        """Is called before the first pass, when the framework has decided whether this micro-batch is reduced."""
+        self._sync = [getattr(owner, name) for owner, name in self._switches]
+
+    @property
+    def reduces(self) -> bool:
+        """Whether the ranks average the gradients in this micro-batch's backward pass."""
+        return self.last or any(self._sync)
 
     def syncing_as_at_first(self) -> Patches:
         """Returns a context in which the ranks reduce gradients if, and only if, they did for this micro-batch."""
@@ -116,6 +125,7 @@ class MicroBatchPasses(ForwardBackward):
 
     def __init__(self, context: RunContext, executor: Any, undo: Undo, parameters: list[torch.Tensor]) -> None:
         super().__init__(context, executor, undo, parameters)
+        executor.note_syncing()
         self._restore_framework = executor.mark()
         self.accumulation = executor.accumulation
 
@@ -186,7 +196,7 @@ class _Pass:
     ) -> None:
         self._passes, self._result, self._share, self._together = passes, result, share, together
         self._parallel, self._executor = passes._context.parallel, passes.executor
-        self._reduces = together and ((last and self._executor.last) or self._parallel.sharded)
+        self._reduces = together and ((last and self._executor.reduces) or self._parallel.sharded)
         self._votes = together and (last or self._parallel.sharded)
         self._factor, self._backward = share, True
         self._watching = Patches()
