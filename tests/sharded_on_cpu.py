@@ -1,5 +1,6 @@
 """FSDP and DeepSpeed on CPU ranks. They run there, but the frameworks must be told not to look for a GPU."""
 
+import importlib
 import os
 
 import torch
@@ -13,9 +14,7 @@ def weights(model):
 
 def _zero(sharding):
     os.environ["DS_ACCELERATOR"] = "cpu"
-    import deepspeed.comm.torch
-
-    deepspeed.comm.torch.build_shm_op = lambda: None  # it needs a compiler, and gloo does without it
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # it compiles, and gloo does without
     return {"zero_optimization": {"stage": int(sharding[-1])}, "zero_allow_untested_optimizer": True}
 
 
