@@ -11,7 +11,7 @@ test: setup
 
 test-all: setup .venv/installed-for-all
 	$(BIN)/pytest -q -n 2 --dist worksteal
-	PYTHONPATH=$(CURDIR)/.venv/transformers-4 $(BIN)/pytest -q -n 2 tests/test_attach.py -k "transformers or trainer"
+	PYTHONPATH=$(CURDIR)/.venv/transformers-4 $(BIN)/pytest -q -n 2 -p no:huggingface_hub tests/test_attach.py -k "transformers or trainer"
 
 FIRST ?= 0
 COUNT ?= 200
@@ -40,5 +40,5 @@ setup: .venv/installed
 
 .venv/installed-for-all: .venv/installed
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt deepspeed wandb mlflow-skinny
-	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/transformers-4 'transformers<5' 'huggingface-hub<1' 'tokenizers<0.23'
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/transformers-4 'transformers<5' 'huggingface-hub<1' 'tokenizers<0.23' 'datasets<4.5'
 	touch $@

@@ -32,6 +32,7 @@ def trainer_options(sharding):
         automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
         return options | {"deepspeed": _zero(sharding) | dict.fromkeys(automatic, "auto")}
     settings = {"version": 2 if sharding == "fsdp2" else 1, "min_num_params": 60, "auto_wrap_policy": "SIZE_BASED_WRAP"}
+    os.environ["FSDP_VERSION"] = str(settings["version"])  # where transformers 4 looks
     settings |= {"cpu_ram_efficient_loading": False, "sync_module_states": False}
     return options | {"fsdp": "full_shard auto_wrap", "fsdp_config": settings}
 

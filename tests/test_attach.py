@@ -74,8 +74,8 @@ LOADERS = {
 @pytest.mark.parametrize("loader", [pytest.param(one, marks=() if one == "workers" else slow) for one in LOADERS])
 def test_killed_anywhere_it_ends_with_the_bits_of_the_script_alone(scripts, framework, loader):
     case = Case(framework, **LOADERS[loader])
-    trouble = {3: "kill", 5: "stop", 10: "kill", 14: "kill"}
-    assert_equal(scripts.result(case.attached(every=1, trouble=trouble), restarts=4), scripts.alone(case))
+    trouble = {3: "kill", 5: "stop", 10: "kill", 12: "stop", 14: "kill"}
+    assert_equal(scripts.result(case.attached(every=1, trouble=trouble), restarts=5), scripts.alone(case))
     assert_exact()
 
 

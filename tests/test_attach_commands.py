@@ -42,7 +42,7 @@ def shell(line, code=0, **variables):
         "python train.py lightning ddp",
         "python train.py lightning ddp_spawn",
         "torchrun --nproc-per-node 2 --master-port PORT train.py transformers",
-        "accelerate launch --cpu train.py transformers",
+        "accelerate-launch --cpu train.py transformers",
     ],
 )
 def test_however_it_is_started_a_killed_script_ends_with_its_own_bits(command):

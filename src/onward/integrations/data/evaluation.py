@@ -24,11 +24,8 @@ class _EvaluationTap(tap.Tap):
         return Request(number, keys, self._restored.pop(number, None))  # a pass gives worker n its batch n
 
     def state_dict(self) -> dict[str, Any]:
-        iterator = self.loader._iterator
-        while iterator is not None and iterator._tasks_outstanding > 0:  # what a short evaluation has left unread
-            iterator._get_data()
-            iterator._tasks_outstanding -= 1
-        return {"running": iterator is not None, "seed": self.seed, "opening": dict(self._states)}
+        running = tap.has_persistent_workers(self.loader)
+        return {"running": running, "seed": self.seed, "opening": self._states_between_passes()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         tap.end_persistent_workers(self.loader)

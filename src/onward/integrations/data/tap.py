@@ -176,7 +176,16 @@ class Tap:
             for number, (digest, _) in self._reloads.items()
         )
 
+    def _states_between_passes(self) -> dict[int, Draws]:
+        iterator = self.loader._iterator
+        while iterator is not None and iterator._tasks_outstanding > 0:  # what a short pass has left unread
+            iterator._get_data()
+            iterator._tasks_outstanding -= 1
+        return dict(self._states)
+
     def state_dict(self) -> dict[str, Any]:
+        if not self.requested and not self._resumed:  # Accelerate opens an epoch only when it is asked for a batch
+            self._opening = self._states_between_passes()
         latest = {one.number: (one.digest, one.before) for one in self._latest.values()}
         return {"seed": self.seed, "opening": self._opening, "latest": latest}
 

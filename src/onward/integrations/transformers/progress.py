@@ -140,6 +140,7 @@ def resuming_at(trainer: Any, global_step: int, loader: Any) -> tuple[str, Patch
         patches.set(trainer, method, nothing)
     patches.set(module, "deepspeed_init", lambda *_, **__: (trainer.optimizer, trainer.lr_scheduler))
     patches.set(module, "deepspeed_load_checkpoint", nothing)
+    patches.set(module, "unwrap_model", lambda model, **_: model)  # it would take FSDP's inner wrappers off
     patches.set(trainer, "get_train_dataloader", lambda: loader)
     patches.set(trainer, "_wrap_model", lambda *_, **__: trainer.model_wrapped)
     patches.set(trainer, "_created_lr_scheduler", False)
