@@ -73,7 +73,7 @@ def loop(train, length, attached, stepped):
 
 if __name__ == "__main__":
     for name, train in (("The Trainer", trainer), ("Lightning", fit)):
-        for length, steps in ((1, 20), (48, 8), (320, 3)):
+        for length, steps in ((1, 20), (48, 6)):
             loops = {kind: functools.partial(loop, train, length, kind == "attached") for kind in ("attached", "alone")}
-            times = loops_in_turns(40, steps, **loops)
+            times = loops_in_turns(100, steps, **loops)
             show(f"{name}, {length} tokens a sample, attached", times["attached"], times["alone"], "alone", "ms", 1000)

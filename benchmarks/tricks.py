@@ -20,6 +20,7 @@ WITHOUT = {
     "the C kernel": mock.patch.dict(os.environ, ONWARD_LSTM="torch"),
     "mallopt": mock.patch("onward.recipes.common.keep_freed_memory"),
     "madvise": mock.patch("onward.checkpoint.staging._MADV_WIPEONFORK", 0),
+    "the cached random states": mock.patch("onward.state.generator_cache._memory_of", lambda _: object()),
     "its own gradient functions": mock.patch.multiple(
         "onward.guard.gradients",
         norm_of=lambda parameters: torch.nn.utils.get_total_norm([one.grad for one in parameters]),
@@ -57,6 +58,7 @@ if __name__ == "__main__":
         words = ["word-lm", "train", write_text(Path(scratch), 400_000, 10_000), "--precision", "single"]
         steps("word-lm", 4, partial(recipe, words), "mallopt")
         steps("a tiny model", 200, Job(8, 4, 1.0).guarded, "its own gradient functions")
+        steps("a tiny model", 200, Job(8, 4, 1.0).guarded, "the cached random states")
         stall = partial(stall_beside_a_worker, scratch)
         times = in_turns(5, ours=partial(apart, stall), other=partial(apart, without, "madvise", stall))
         show("The stall for 400 MB after a worker was forked", times["ours"], times["other"], "without madvise")

@@ -5,6 +5,7 @@ import copy
 import functools
 import json
 import math
+import random
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from torch.utils.data import DataLoader
 from training import Noisy, assert_equal, crash_at, crashed, events, status, steps_saved, train
 
 import onward
-from onward.state import serialization
+from onward.state import rng, serialization
 from onward.utils import pytree
 
 
@@ -422,3 +423,17 @@ def test_a_loaded_state_can_be_saved_by_torch(tmp_path):
 def test_the_public_names():
     assert " ".join(onward.__all__) == "Halt Policy Position Run State Step UsageError attach load seed"
     assert all(getattr(onward, name).__doc__ for name in onward.__all__)
+
+
+def test_the_cached_random_state_is_always_the_generator_s_own():
+    draw, earlier = random.Random(0), [rng.capture()]
+    changes = [
+        random.random, lambda: random.gauss(0, 1), np.random.rand, np.random.randn, lambda: np.random.rand(624),
+        lambda: random.seed(1), lambda: np.random.seed(1), lambda: None,
+        lambda: random.setstate(draw.choice(earlier[-3:])["python"]),
+        lambda: np.random.set_state(draw.choice(earlier[-3:])["numpy"]),
+    ]  # fmt: skip
+    for _ in range(2000):
+        draw.choice(changes)()
+        earlier.append(now := rng.capture())
+        assert pytree.same([now["python"], now["numpy"]], [random.getstate(), np.random.get_state(legacy=False)])

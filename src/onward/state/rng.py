@@ -10,6 +10,8 @@ import numpy as np
 import torch
 import xxhash
 
+from onward.state import generator_cache
+
 GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
@@ -36,8 +38,8 @@ def note_devices(tensors: Sequence[torch.Tensor]) -> None:
 
 def capture_host() -> dict[str, Any]:
     return {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(legacy=False),
+        "python": generator_cache.PYTHON.get(),
+        "numpy": generator_cache.NUMPY.get(),
         "torch": torch.default_generator.get_state(),
     }
 
@@ -54,7 +56,10 @@ def capture() -> dict[str, Any]:
 
 def restore(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
+    numpy = state["numpy"]
+    if isinstance(numpy, dict) and numpy["bit_generator"] == "MT19937":  # it reads a list five times as fast
+        numpy = numpy | {"state": numpy["state"] | {"key": numpy["state"]["key"].tolist()}}
+    np.random.set_state(numpy)
     torch.default_generator.set_state(state["torch"])
     if "cuda" in state and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"])

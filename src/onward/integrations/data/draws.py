@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onward.state import rng
-from onward.utils import digests
+from onward.state import generator_cache, rng
 
 Draws = dict[int, Any]
 """States by position: the three global generators, and then those that the data holds."""
@@ -36,15 +35,16 @@ def _with_arrays(state: Any) -> Any:
 
 
 def _state_of(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return digests.as_array(generator.get_state()).tobytes()
+    if generator is torch.default_generator or isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.RandomState):
         return _plain(generator.get_state(legacy=False))
     return _plain(rng.state_of(generator))
 
 
 def capture(generators: Sequence[Any]) -> Draws:
-    return dict(enumerate(map(_state_of, _all(generators))))
+    shared = [generator_cache.PYTHON.get(), _plain(generator_cache.NUMPY.get())]
+    return dict(enumerate([*shared, *map(_state_of, (torch.default_generator, *generators))]))
 
 
 def restore(draws: Draws, generators: Sequence[Any]) -> None:

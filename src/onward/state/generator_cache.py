@@ -1,0 +1,53 @@
+"""Reading the state of Python's and NumPy's global generators quickly, when it has not changed."""
+
+from __future__ import annotations
+
+import ctypes
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_HEADER = object.__basicsize__
+_PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
+_NUMPY: Any = np.random.random.__self__  # type: ignore[attr-defined]
+
+
+def _memory_of(value: Any) -> bytes:
+    return ctypes.string_at(id(value) + _HEADER, type(value).__basicsize__ - _HEADER)
+
+
+def _python_memory() -> Any:
+    return _memory_of(_PYTHON), _PYTHON.gauss_next
+
+
+def _numpy_memory() -> Any:
+    bits = _NUMPY._bit_generator
+    return (_memory_of(_NUMPY), _memory_of(bits)) if type(bits) is np.random.MT19937 else object()
+
+
+class CachedState:
+    """A generator's state, which is read again only if a byte of the generator has changed.
+
+    Each of the two turns its 624 numbers into objects one by one, and a step reads them several times. Callers share
+    the result, and must not change it.
+    """
+
+    def __init__(self, read: Callable[[], Any], memory: Callable[[], Any]) -> None:
+        self._read = read
+        self._memory = memory if sys.implementation.name == "cpython" else object
+        self._known: tuple[Any, Any] = None, None
+
+    def get(self) -> Any:
+        memory, known = self._memory(), self._known
+        if memory != known[0]:
+            known = memory, self._read()
+            if self._memory() == memory:  # or another thread has drawn in between
+                self._known = known
+        return known[1]
+
+
+PYTHON = CachedState(random.getstate, _python_memory)
+NUMPY = CachedState(lambda: np.random.get_state(legacy=False), _numpy_memory)
