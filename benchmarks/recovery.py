@@ -17,9 +17,16 @@ import onward
 CRASHING = """
 import os, sys, time, torch, onward
 model = torch.nn.Linear(8, 1)
+if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # under a prefix, since torchrun keeps its store for a restart
+    store, rank, world = next(torch.distributed.rendezvous("env://"))
+    store = torch.distributed.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=world)
+    model = torch.nn.parallel.DistributedDataParallel(model)
 with onward.Run("run", dict(model=model, optimizer=torch.optim.Adam(model.parameters())), every=1) as run:
     for batch in run.steps([torch.ones(8)], int(sys.argv[1])):
         run.step(lambda one: model(one).sum(), batch)
+        if os.environ.get("RANK", "0") != "0":
+            continue
         print(time.time(), flush=True)
         time.sleep(0.02)
         if run.position.step % 20 == 19 and not os.path.exists(name := f"died-{run.position.step}"):
@@ -71,13 +78,9 @@ def late_resume():
 
 
 if __name__ == "__main__":
-    ours = crash_to_step("onward", "run", "--")
-    theirs = crash_to_step(
-        "torch.distributed.run",
-        "--max-restarts=9",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    )
-    show("Crash to next step", ours, theirs, "the same script under torchrun")
+    torchrun = ["torch.distributed.run", "--max-restarts=9", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    for ranks in sized("12", "1"):
+        ours = crash_to_step("onward", "run", "--nproc", ranks, "--")
+        theirs = crash_to_step(*torchrun, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}")
+        show(f"Crash to next step, world size {ranks}", ours, theirs, "the same script under torchrun")
     late_resume()

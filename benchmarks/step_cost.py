@@ -93,6 +93,13 @@ class Job:
         Trainer(accelerator="cpu", barebones=True, max_epochs=-1, gradient_clip_val=self.clip).fit(module, loader)
 
 
+class DeepJob(Job):
+    def make(self):
+        loader, width = super().make()[2], self.width
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width)) for _ in range(8)))
+        return model, torch.optim.Adam(model.parameters()), loader
+
+
 def fixed_cost(title, job, peers):
     times = loops_in_turns(60, 100, **{name: getattr(job, name) for name in ("plain", "guarded", *peers)})
     for name in ("plain", *peers):
@@ -114,3 +121,4 @@ if __name__ == "__main__":
     fixed_cost("A tiny step that does not", Job(8, 4, None), ())
     healthy_run("A larger step that clips", Job(1024, 256, 1.0, 100))
     healthy_run("A larger step that does not", Job(1024, 256, None, 100))
+    healthy_run("Eight layers with BatchNorm and Adam", DeepJob(384, 256, None, 100))

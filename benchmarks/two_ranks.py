@@ -1,4 +1,4 @@
-"""What the ranks' votes cost a step, against plain DDP."""
+"""What the ranks' votes cost a step, against plain DDP and FSDP2."""
 
 import itertools
 import tempfile
@@ -9,17 +9,19 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from measuring import in_turns, show, sized
 from step_cost import Job
+from torch.distributed.fsdp import fully_shard
 
 import onward
 
-STEPS = sized(200, 2)
 
-
-def _rank(rank, scratch):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{scratch}/meeting", rank=rank, world_size=2)
-    model, optimizer, loader = Job(8, 4, 1.0).make()
-    network = torch.nn.parallel.DistributedDataParallel(model)
+def _compare(title, job, count, folder, *, sharded=False):
+    model, optimizer, loader = job.make()
+    if sharded:
+        network = fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
+    else:
+        network = torch.nn.parallel.DistributedDataParallel(model)
+    count, plain_batches = sized(count, 2), itertools.chain.from_iterable(itertools.repeat(loader))
 
     def loss_fn(batch):
         return F.cross_entropy(network(batch[0]), batch[1])
@@ -32,19 +34,27 @@ def _rank(rank, scratch):
 
     def timed(step, batches):
         started = time.perf_counter()
-        for batch in itertools.islice(batches, STEPS):
+        for batch in itertools.islice(batches, count):
             step(batch)
-        return (time.perf_counter() - started) / STEPS
+        return (time.perf_counter() - started) / count
 
-    with onward.Run(f"{scratch}/run", {"model": model, "optimizer": optimizer}, progress=False) as run:
+    with onward.Run(folder, {"model": model, "optimizer": optimizer}, progress=False) as run:
         steps = run.steps(loader, 10**6)
         times = in_turns(
-            5,
-            plain=lambda: timed(plain, loader),
+            30,
+            plain=lambda: timed(plain, plain_batches),
             ours=lambda: timed(lambda one: run.step(loss_fn, one, clip=1.0), steps),
         )
-    if rank == 0:
-        show("A tiny step on two ranks", times["ours"], times["plain"], "plain DDP", "ms", 1e3)
+    if dist.get_rank() == 0:
+        show(title, times["ours"], times["plain"], "plain FSDP2" if sharded else "plain DDP", "ms", 1e3)
+
+
+def _rank(rank, scratch):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{scratch}/meeting", rank=rank, world_size=2)
+    _compare("A tiny step on two ranks", Job(8, 4, 1.0), 50, f"{scratch}/tiny")
+    _compare("A larger one", Job(512, 384, 1.0, 200), 10, f"{scratch}/larger")
+    _compare("The same, sharded", Job(512, 384, 1.0, 200), 10, f"{scratch}/sharded", sharded=True)
     dist.destroy_process_group()
 
 

@@ -86,7 +86,7 @@ def test_replicas_are_written_once_shards_by_their_owners_and_every_part_counts(
 @KINDS
 def test_a_signal_to_one_rank_stops_all_with_the_state_saved(fsdp):
     assert [rank.code for rank in launch("run", fsdp=fsdp, term=[[2, 4]], every=100)] == [143] * 3
-    assert steps_saved("run") == [0, 5]
+    assert steps_saved("run") in ([0, 5], [0, 6])  # the others may hear of it a step late
 
 
 @PROBED
@@ -175,10 +175,11 @@ def test_onward_run_restarts_three_ranks_and_plain_torchrun_agrees():
     ]
     subprocess.run([*torchrun, *script("calm")[1:]], check=True, capture_output=True)
     done = subprocess.run(
-        [*ONWARD_RUN, "--nproc", "3", "--", *script("run", kill=[[1, 7]])], capture_output=True, text=True
+        [*ONWARD_RUN, "--nproc", "3", "--", *script("run", kill=[[1, 7], [2, 9]])], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     assert "Rank 1 was killed by SIGKILL at step 7" in done.stderr
+    assert "A rank failed" in done.stderr and "Rank 2 was killed by SIGKILL at step 9" in done.stderr  # a forked one
     assert_same_weights("calm", "run")
 
 

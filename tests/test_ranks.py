@@ -1,15 +1,19 @@
 """Ranks that differ, fall out of step, or change in number."""
 
+import functools
+import json
 import os
 import signal
 import tempfile
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from processes import Forked
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils import data
 from training import assert_equal, crash_at, crashed, events, fixed_batches, small_model, status, told
 
@@ -199,3 +203,62 @@ def test_the_wait_for_a_rank_that_does_not_answer_ends():
 def test_ranks_with_the_same_samples_get_a_warning():
     all_succeed(_straying, "no sampler")
     assert "Ranks 0 and 1 have the same samples" in told("run")
+
+
+class _Hidden(torch.autograd.Function):
+    """Gives a NaN loss with finite gradients."""
+
+    forward = staticmethod(lambda _, loss: loss * torch.nan)
+    backward = staticmethod(lambda _, gradient: gradient)
+
+
+def _voting(rank, directory, trouble, sharded=False, **options):
+    onward.seed(0)
+    model = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    model.register_buffer("mask", torch.full((9,), torch.finfo(torch.float32).min))
+    mesh = sharded and dist.init_device_mesh("cpu", (2,))
+    network = fully_shard(model, mesh=mesh) if sharded else nn.parallel.DistributedDataParallel(model)
+    optimizer, counts, inside = torch.optim.Adam(model.parameters()), [], set()
+
+    def loss_fn(batch):
+        kind = trouble.pop(run.position.step, "") if rank else ""
+        if kind == "before":
+            raise ValueError(kind)
+        loss = network(batch).square().mean()
+        if kind == "after":
+            raise ValueError(kind)
+        if kind == "buffer":
+            model[1].running_mean.data[0] = torch.inf
+        before = spy.call_count
+        loss.register_hook(lambda _: inside.add(spy.call_count - before) if run.position.step > 4 else None)
+        return _Hidden.apply(loss) if kind == "loss" else loss
+
+    with (
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy,
+        mock.patch("onward.core.session._LONG_STEP", 99),
+        onward.Run(directory, {"model": model, "optimizer": optimizer}, every=100, **options) as run,
+    ):
+        for batch in run.steps(lambda _: torch.randn(4, 6), 16):
+            run.log(loss=run.step(loss_fn, batch, clip=0.1).loss)
+            counts.append(spy.call_count)
+    print(json.dumps([(counts[-1] - counts[-4]) / 3, max(inside)]))
+
+
+@pytest.mark.parametrize(
+    ("options", "votes"),
+    [({}, [1, 0]), ({"best": "max:other"}, [2, 0]), ({"policy": onward.Policy(spikes="skip")}, [3, 1])],
+)
+def test_the_collectives_of_a_healthy_step_and_those_between_its_passes(options, votes):
+    for rank in on_ranks(functools.partial(_voting, **options), "run", {}):
+        assert json.loads(rank.ok().out) == votes
+
+
+def test_the_collectives_of_a_healthy_step_under_fsdp():
+    assert json.loads(on_ranks(_voting, "run", {}, True)[0].ok().out) == [3, 1]
+
+
+def test_every_kind_of_failure_reaches_the_other_ranks_through_the_gradients():
+    all_succeed(_voting, "calm", {})
+    all_succeed(_voting, "run", {3: "before", 5: "after", 7: "buffer", 9: "loss"}, False)
+    assert_equal(onward.load("run"), onward.load("calm"))
+    assert [one["step"] for one in events("run", "transient")] == [3, 5, 7, 9]

@@ -170,7 +170,7 @@ def _trace_collectives(directory):
     Communicator._all_reduce = traced
     model = torch.nn.parallel.DistributedDataParallel(small_model())
     fit(directory, model, every=1000, body=lambda run: counts.setdefault(run.position.step, len(callers)))
-    assert callers[counts[1] : counts[2]] == ["onward.distributed.step_sync"] * 4
+    assert set(callers[counts[1] : counts[2]]) == {"onward.distributed.step_sync"}
 
 
 def test_every_collective_of_a_healthy_step_is_made_in_one_module(tmp_path):

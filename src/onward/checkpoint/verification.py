@@ -16,6 +16,7 @@ from onward.rundir.decision_log import DecisionLog
 from onward.rundir.fingerprints import Fingerprint, Fingerprints
 from onward.rundir.journal import Journal
 from onward.rundir.layout import Folder
+from onward.state import devices
 from onward.state.tracked import Tracked
 from onward.utils import digests, pytree
 
@@ -88,6 +89,9 @@ class Verification:
         )
         self._probed = [trained[-1] for own in held if (trained := [one for one in own if one.requires_grad])]
         self._on_device = any(not one.is_cpu for one in self._probed)
+
+    def compares(self, step: int) -> bool:
+        return self._comparing and self._file.read(step) is not None
 
     def before_body(self, step: int, batches: list[Any]) -> None:
         samples = (
@@ -197,7 +201,7 @@ class Verification:
     def _judge(self, name: str, repeats: bool | None) -> None:
         assert self._before is not None
         old, new = getattr(self._before, name), getattr(self._now, name)
-        suspect = repeats is False or (self._on_device and not torch.are_deterministic_algorithms_enabled())
+        suspect = repeats is False or (self._on_device and not devices.are_deterministic())
         share = 1.0 if suspect else _WITHOUT_EVIDENCE if repeats is None else 0.0
         if math.isclose(old, new, rel_tol=share * _ROUNDING[name]):
             self._blame_kernels()
@@ -221,8 +225,8 @@ class Verification:
         if not told:
             self._journal.inexact(
                 f"step {self._now.step:,} differs from its first run, though only by rounding, as it does when "
-                "kernels are not deterministic. Two unbroken runs would then differ as much. For the same bits, call "
-                "torch.use_deterministic_algorithms(True). This is not said again",
+                "kernels are not deterministic. Two unbroken runs would then differ as much. For the same bits, use "
+                "`onward run --deterministic` or onward.seed(n, deterministic=True). This is not said again",
                 self._now.step,
                 cause="kernels",
             )

@@ -52,6 +52,7 @@ def demo(steps: Annotated[int, typer.Option(min=200, help="How long each of the 
 app.command(context_settings={"allow_interspersed_args": False})(supervising.run)
 app.command(context_settings={"allow_interspersed_args": False})(drilling.drill)
 for command in (
+    drilling.selftest,
     *(explaining.status, explaining.why, explaining.report, explaining.metrics),
     *(folders.checkpoints, folders.export, folders.quarantine),
 ):

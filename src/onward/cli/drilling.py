@@ -1,6 +1,8 @@
-"""`onward drill`."""
+"""`onward drill` and `onward selftest`."""
 
 import json
+import os
+import tempfile
 import textwrap
 from dataclasses import asdict
 from pathlib import Path
@@ -8,13 +10,14 @@ from typing import Annotated
 
 import typer
 
-from onward.cli.supervising import Nproc
+from onward.cli.supervising import Deterministic, Nproc
 from onward.drill.faults import FAULTS
 from onward.errors import UsageError
 from onward.utils import units
 
 _WORDS = {True: "yes", False: "NO", None: "-"}
 _LINE = "{:<28}{:>6}  {:<10}{:<7}{}"
+_CHECK = "{:<48}{:<7}{}"
 
 
 def drill(
@@ -23,6 +26,7 @@ def drill(
     seed: Annotated[int, typer.Option(help="The same seed places the same faults.")] = 0,
     faults: Annotated[str | None, typer.Option(help=f"Only these, with commas between: {', '.join(FAULTS)}.")] = None,
     nproc: Nproc = 1,
+    deterministic: Deterministic = True,
     scratch: Annotated[
         Path | None, typer.Option(exists=True, file_okay=False, help="A folder with room for about ten checkpoints.")
     ] = None,
@@ -36,7 +40,7 @@ def drill(
     if unknown := [name for name in chosen if name not in FAULTS]:
         raise UsageError(f"--faults has {unknown[0]!r}. Choose from {', '.join(FAULTS)}.")
     done: list[Row] = []
-    with open_runner(command, nproc, scratch) as place:
+    with open_runner(command, nproc, scratch, deterministic=deterministic) as place:
         for row in rows(place, steps, seed, chosen):
             if not as_json:
                 if not done:
@@ -65,6 +69,8 @@ def drill(
         )
     elif not failed:
         print("\nEvery run ended with the same state, bit for bit.")
+        if deterministic:
+            print("Kernels were deterministic. On a GPU, your own runs need `onward run --deterministic` for that.")
     else:
         if done[0].failed:
             print("\nTwo undisturbed runs from the same step-0 state differ, so no fault was tried.")
@@ -77,3 +83,33 @@ def drill(
             )
             print("\n" + units.printable(story))
     raise typer.Exit(bool(failed))
+
+
+def selftest(
+    directory: Annotated[
+        Path, typer.Option("--dir", exists=True, file_okay=False, help="A folder on the disk that your runs will use.")
+    ] = Path(),
+    compiled: Annotated[bool, typer.Option("--compile/--no-compile", help="Try torch.compile, which is slow.")] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="Write JSON.")] = False,
+) -> None:
+    """Find out whether the promises hold on this machine's devices and disk, and what they cost there."""
+    from onward.drill.selftest import checks
+
+    os.environ.pop("ONWARD_DIR", None)  # or the measurements would train into a run of the user's
+    machine, done = checks.machine(), []
+    if not as_json:
+        for name, value in machine.items():
+            print(f"{name:<12}{', '.join(value) if isinstance(value, list) else value}")
+        print("\nEach model meets a NaN, a kill, a failed write and a damaged checkpoint.\n")
+        print(_CHECK.format("check", "holds", "result"), flush=True)
+    with tempfile.TemporaryDirectory(prefix="onward-selftest-", dir=directory) as folder:
+        for result in checks.results(Path(folder).absolute(), compiled=compiled):
+            done.append(result)
+            if not as_json:
+                print(_CHECK.format(result.check, _WORDS[result.holds], result.detail), flush=True)
+    holds = all(result.holds is not False for result in done)
+    if as_json:
+        print(json.dumps({"holds": holds, "machine": machine, "checks": list(map(asdict, done))}))
+    else:
+        print("\nEvery check that was tried holds." if holds else "\nSome checks FAILED. Please report this table.")
+    raise typer.Exit(not holds)

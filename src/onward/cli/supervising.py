@@ -12,6 +12,7 @@ from onward.errors import UsageError
 from onward.utils import units
 
 Nproc = Annotated[int, typer.Option(min=1, help="Ranks on this machine, started by torchrun.")]
+Deterministic = Annotated[bool, typer.Option(help="Allow only kernels that give the same bits each time.")]
 HangTimeout = Annotated[
     str | None,
     typer.Option(metavar="SECONDS", help="Restart after so long without progress. By default it is learned."),
@@ -41,6 +42,7 @@ def run(
     keep: Annotated[int | None, typer.Option(min=1, help="How many checkpoints to keep. The default is 4.")] = None,
     spare: Annotated[Path | None, typer.Option(help="A folder on another disk, for when the first is full.")] = None,
     attach: Annotated[bool, typer.Option(help="Protect a Hugging Face Trainer or Lightning in the script.")] = True,
+    deterministic: Deterministic = False,
     restart_args: Annotated[
         str, typer.Option(metavar="ARGUMENTS", help="Added to the command at each restart, such as '--resume'.")
     ] = "",
@@ -80,6 +82,7 @@ def run(
         attach=attach,
         settings={name: value for name, value in settings.items() if value is not None},
         restart_args=added,
+        deterministic=deterministic,
         directory=directory and directory.expanduser().absolute(),
         max_restarts=max_restarts,
         hang_timeout=_seconds(hang_timeout, "--hang-timeout"),

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import ExitStack, closing
 
 import torch
 
 from onward.checkpoint import resume
 from onward.checkpoint.verification import Verification
+from onward.context.device_watch import DeviceWatch
 from onward.context.settings import Settings
 from onward.context.signals import Signals
-from onward.distributed.comm import Communicator, rank_and_world
+from onward.distributed.comm import Communicator, PeerLost, rank_and_world
 from onward.distributed.parallel import Parallel
-from onward.errors import UsageError
+from onward.errors import UsageError, one_line
 from onward.rundir import naming
 from onward.rundir.decision_log import DecisionLog
-from onward.rundir.heartbeat import Heartbeat, RestartHints, TrainerInfo, import_facts
+from onward.rundir.heartbeat import DETERMINISTIC, Heartbeat, RestartHints, TrainerInfo, import_facts
 from onward.rundir.journal import Journal
 from onward.rundir.layout import Folder
 from onward.rundir.metrics import Metrics
@@ -24,6 +26,7 @@ from onward.rundir.quarantine import Quarantine
 from onward.rundir.rollback_log import RollbackLog
 from onward.rundir.tensorboard import EventFiles
 from onward.rundir.trackers import Trackers
+from onward.state import devices
 from onward.state.tracked import Tracked
 
 
@@ -41,16 +44,22 @@ class RunContext:
         self.settings, self.policy, self.tracked = settings, settings.policy, tracked
         self.folder = folder = Folder(settings.directory)
         rank, world = rank_and_world()
+        if os.environ.get(DETERMINISTIC) == "1":
+            devices.make_deterministic()
         with ExitStack() as stack:
             stack.callback(tracked.close)
             self.journal = journal = stack.enter_context(closing(Journal(folder, rank, world)))
-            self.comm = comm = stack.enter_context(closing(Communicator(journal.straggler, self.policy.rank_wait)))
+            self.comm = comm = Communicator(
+                journal.straggler, self.policy.rank_wait, waiting=self._waits_for_device, give_up=self._give_up
+            )
+            stack.callback(comm.close)
             self.ownership = stack.enter_context(closing(Ownership(folder, journal))) if comm.is_main else None
             self._lock_folder()
             info = TrainerInfo(
                 rank, world, str(folder.path), naming.claimed_folders()[:100], import_facts(torch.__file__)
             )
             self.heartbeat = stack.enter_context(closing(Heartbeat(info)))
+            stack.callback(DeviceWatch(devices.holding_the_model(), self.heartbeat).close)
             self.hints = RestartHints.merged(comm.all_gather(RestartHints.read()))
             self.crashed_step = comm.broadcast(resume.step_of_last_crash(folder))
             events = [EventFiles(folder.path / "tensorboard")] if settings.tensorboard else []
@@ -70,6 +79,17 @@ class RunContext:
             stack.callback(self.signals.remove)
             self.exit_stack = stack.pop_all()
             """Closing it releases all of this, and undoes every patch."""
+
+    def _waits_for_device(self) -> bool:
+        return "heartbeat" in vars(self) and self.heartbeat.waiting
+
+    def _give_up(self, error: PeerLost) -> None:
+        """Ends the process, since no exception can reach a trainer that waits in the model's collective."""
+        self.journal.record(
+            "crashed", str(error), own=True, kind="peer", error=one_line(error), step=self.heartbeat.step
+        )
+        self.heartbeat.note_ending("peer", one_line(error))
+        os._exit(1)
 
     def _lock_folder(self) -> None:
         refusal = ""

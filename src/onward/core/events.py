@@ -13,10 +13,10 @@ from onward.context.run_context import RunContext
 from onward.core.run_state import Position, RunState
 from onward.distributed.comm import PeerLost, RankMismatch
 from onward.errors import Halt, Stopped, UsageError, one_line
-from onward.guard.faults import ruins_device
 from onward.guard.forward_backward import RanksOutOfStep
 from onward.rundir import checkpoint_index
 from onward.rundir.heartbeat import Activity
+from onward.state import devices
 from onward.utils import units
 
 _LOST_CONTACT = (
@@ -26,6 +26,15 @@ _LOST_CONTACT = (
     "Broken pipe",
     "DistBackendError",
 )
+
+
+def note_kernels(context: RunContext) -> None:
+    if devices.holding_the_model() and not devices.are_deterministic():
+        message = (
+            "Deterministic kernels are off, so two runs may differ by rounding, with or without a resume. For the same "
+            "bits, use `onward run --deterministic` or onward.seed(n, deterministic=True)."
+        )
+        context.journal.record("notice", message, step=0)
 
 
 def record_resume(context: RunContext, stored: LoadedCheckpoint) -> None:
@@ -112,6 +121,6 @@ def _kind_of(error: BaseException, world: int) -> str:
         return "peer"
     if isinstance(error, RanksOutOfStep):
         return "ranks"
-    if ruins_device(error):
+    if devices.ruins_device(error):
         return "device"
     return "worker" if isinstance(error, RuntimeError) and "DataLoader worker (pid" in str(error) else "bug"

@@ -37,6 +37,9 @@ from onward.rundir.rollback_log import Divergence
 from onward.state.serialization import revive
 from onward.utils import pytree, units
 
+_LONG_STEP = 0.5
+"""After a step of so many seconds a vote costs nothing, and a signal should not have to wait for another."""
+
 
 class Phase(enum.Enum):
     """What a session is doing."""
@@ -103,6 +106,7 @@ class Session:
         self._best: float | None = None
         self._best_is_unsaved = False
         self._logged_loss: float | None = None
+        self._votes_next, self._fetched_at, self._halt = True, -math.inf, ""
 
     def _enter(self, phase: Phase) -> None:
         if phase not in _TRANSITIONS.get(self.phase, ()):
@@ -122,6 +126,7 @@ class Session:
                 self._journal.record(
                     "started", step=0, config=context.settings.config, asked=context.settings.asked, **facts
                 )
+                events.note_kernels(context)
                 context.metrics.rewind(0, {"latest": {}, "at_step": 0})
                 self._enter(Phase.RUNNING)
             else:
@@ -177,6 +182,7 @@ class Session:
         if self.state.restore(stored):
             self.request_save(SaveReason.CHANGED)
         self._enter(Phase.RUNNING)
+        self.vote_next()
         self.pending, self.position, run = None, replace(position, data=revive(position.data)), RunState.of(stored)
         context.parallel.set_flags(run.ddp_flags)
         self.health.restore(run.health, position.step)
@@ -189,7 +195,7 @@ class Session:
 
     def move(self, position: LoopPosition, *, trained: bool = False) -> None:
         """Moves to another place in the loops. With `trained`, the last checkpoint no longer holds the state."""
-        self.position, self._dirty = position, self._dirty or trained
+        self.position, self._dirty, self._votes_next = position, self._dirty or trained, True
 
     def fetch(self, data: DataCursor, group: int = 1) -> list[LoadedBatch] | None:
         """Returns the next step's batches: none if any rank's are set aside, and None once any rank has run out.
@@ -209,21 +215,37 @@ class Session:
         except Halt as error:
             halt = str(error)
         self._journal.seconds["loading"] += time.monotonic() - asked
-        halt, (any_interrupted, exhausted, empty) = step_sync.after_fetch(
-            self._comm,
-            self.context.quarantine,
-            halt,
-            interrupted=interrupted,
-            exhausted=batches is None,
-            empty=not batches,
-        )
+        several = self._comm.world > 1
+        compares = several and self.context.verification.compares(position.step)
+        own = step_sync.FetchFlags(interrupted, batches is None, not batches, compares, not several or self._may_save())
+        halt, flags = step_sync.after_fetch(self._comm, self.context.quarantine, halt, own)
+        self._votes_next, self.guard.must_vote = bool(flags.may_save or flags.empty), bool(flags.compares)
         if halt:
             if data.can_step_back:
                 self.save(SaveReason.HALT)  # this is still the safe point, so no step need be lost
             raise Halt(halt)
-        if any_interrupted:
+        if flags.interrupted:
             raise Interrupted
-        return None if exhausted else [] if empty or self.context.rollback_log.steps_over(position.step) else batches
+        if flags.exhausted:
+            return None
+        return [] if flags.empty or self.context.rollback_log.steps_over(position.step) else batches
+
+    def _may_save(self) -> bool:
+        """Tells whether this rank wants a vote after the coming step. What arises in that step waits for one more."""
+        context, step, before = self.context, self.position.step + 1, self._fetched_at
+        self._fetched_at = time.monotonic()
+        return bool(
+            self._fetched_at - before > _LONG_STEP
+            or context.settings.best  # only the first rank hears of a new best, which must be saved as it is
+            or context.signals.received
+            or self._halt
+            or context.rollback_log.watches(step)
+            or self.save_reason(step=step)
+        )
+
+    def vote_next(self) -> None:
+        """Makes the next safe point act on all that has arisen. All ranks call it alike."""
+        self._votes_next = True
 
     @contextmanager
     def stepping(self, loaded: list[LoadedBatch], *, grouped: bool = False) -> Iterator[None]:
@@ -262,7 +284,8 @@ class Session:
     def advance(self, data: DataCursor) -> None:
         """Counts the step whose batches `data` has just given."""
         now = self.position
-        self.move(replace(now, step=now.step + 1, batch=now.batch + 1, data=data.state_dict()), trained=True)
+        self.position = replace(now, step=now.step + 1, batch=now.batch + 1, data=data.state_dict())
+        self._dirty = True
 
     def review_manual_step(self) -> None:
         """Judges the last step by its gradients and the loss that it logged, as far as it did not go through `step`."""
@@ -305,16 +328,19 @@ class Session:
             by_policy: Whether `every` may call for a checkpoint here.
             ending: Whether a loop ends here, so that anything unsaved is saved.
         """
+        votes, self._votes_next = self._votes_next or ending or not by_policy, True
+        if self.phase is Phase.RUNNING and not votes:
+            if self._mend_folder(at_once=False):
+                self.request_save(SaveReason.CHANGED)
+            self._name_place(ending=False)
+            return True
         if self.phase is Phase.RUNNING:
             position, signal = self.position, self.context.signals.received
             own = SaveReason.END if ending and self._dirty else self.save_reason(by_policy=by_policy)
-            mended, halt = self._mend_folder(at_once=bool(own or ending or signal))
+            mended = self._mend_folder(at_once=bool(own or ending or signal))
             own = own or (SaveReason.NONE if not mended else SaveReason.END if ending else SaveReason.CHANGED)
-            if self._comm.world > 1:
-                before = "between epochs, before" if position.part is None else "before"
-                where = "at the loop's end, after" if ending else before
-                self._comm.place = f"{where} step {position.step:,} (epoch {position.epoch:,})"
-            signal, reason, dirty = step_sync.at_safe_point(self._comm, signal, own, self._dirty, halt)
+            self._name_place(ending=ending)
+            signal, reason, dirty = step_sync.at_safe_point(self._comm, signal, own, self._dirty, self._halt)
             if reason or (signal and (dirty or self.checkpoints.safe_step is None)):
                 self.save(SaveReason(reason) or SaveReason.SIGNAL)
             elif dirty and self.context.rollback_log.watches(position.step):
@@ -328,16 +354,22 @@ class Session:
         self.roll_back()
         return False
 
+    def _name_place(self, *, ending: bool) -> None:
+        if self._comm.world > 1:
+            before = "between epochs, before" if self.position.part is None else "before"
+            where = "at the loop's end, after" if ending else before
+            self._comm.place = f"{where} step {self.position.step:,} (epoch {self.position.epoch:,})"
+
     def request_save(self, reason: SaveReason) -> None:
         """Asks for a checkpoint at the next safe point."""
         self._request, self._dirty = max(self._request, reason), self._dirty or reason is SaveReason.CHANGED
 
-    def save_reason(self, *, by_policy: bool = True) -> SaveReason:
-        """Returns why this rank would save now."""
-        step, manager = self.position.step, self.checkpoints
+    def save_reason(self, *, by_policy: bool = True, step: int | None = None) -> SaveReason:
+        """Returns why this rank would save now, or if it were at `step`."""
+        step, manager = self.position.step if step is None else step, self.checkpoints
         if self._request:
             return self._request
-        if self._at_milestone() and step != manager.last.step:
+        if self._at_milestone(step) and step != manager.last.step:
             return SaveReason.MILESTONE
         if step == self.context.hints.save_at != manager.last.step:
             return SaveReason.CRASH  # the last attempt died in this step, and this one may too
@@ -345,22 +377,23 @@ class Session:
         due = reads_clock and policy.due(step, time.monotonic(), manager.last, writing=manager.writing)
         return SaveReason.CADENCE if due else SaveReason.NONE
 
-    def _at_milestone(self) -> bool:
+    def _at_milestone(self, step: int) -> bool:
         every = self.context.settings.keep_every
-        return every is not None and self.position.step > 0 and self.position.step % every == 0
+        return every is not None and step > 0 and step % every == 0
 
-    def _mend_folder(self, *, at_once: bool) -> tuple[bool, str]:
-        """Puts back what has been deleted. Returns whether something was, and why the run must halt, if it must."""
+    def _mend_folder(self, *, at_once: bool) -> bool:
+        """Puts back what has been deleted, and returns whether something was. The next vote halts if that fails."""
         context = self.context
         try:
             mended = context.ownership and context.ownership.mend(
                 self.position.step, context.decision_logs, at_once=at_once
             )
         except Halt as error:
-            return False, str(error)
+            self._halt = str(error)
+            return False
         if mended:
             context.verification.reopen()
-        return bool(mended), ""
+        return bool(mended)
 
     def save(self, reason: SaveReason, *, resumable: bool = True) -> None:
         """Takes a snapshot on all ranks and starts to write it, unless the weights have diverged."""
@@ -397,7 +430,8 @@ class Session:
         best = self._comm.broadcast(best)
         manifest = checkpoint_index.Manifest(
             *position.public, position.loop, round(time.time(), 3), reason.stored, resumable, best,
-            resumable and self._at_milestone(), run.metrics["latest"], 1 if self.state.replicated else self._comm.world,
+            resumable and self._at_milestone(position.step), run.metrics["latest"],
+            1 if self.state.replicated else self._comm.world,
         )  # fmt: skip
         state = self.state.capture(position)
         state |= {"config": context.settings.config, "run": state.get("run", {}) | run.to_dict()}

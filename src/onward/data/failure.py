@@ -10,7 +10,10 @@ import traceback
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from onward.errors import one_line
+from onward.state.devices import ruins_device
 from onward.utils import units
 
 NO_SLOT = -1
@@ -57,6 +60,9 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException, slot: int = NO_SLOT) -> Failure:
+        """Describes an error, or raises it if it has ruined the trainer's device, which is no sample's fault."""
+        if ruins_device(error) and get_worker_info() is None:
+            raise error
         text = one_line(error)
         # Many decoders return None for a file that they cannot read.
         mistake = isinstance(error, (*_MISTAKES, NotImplementedError)) and "NoneType" not in text

@@ -25,6 +25,7 @@ from onward.data.failure import NO_SLOT, Failure
 from onward.data.threads import OneThread
 from onward.data.worker import JOB, SLOT, TICKS, Work, WorkerInfo
 from onward.state import rng
+from onward.state.devices import ruins_device
 from onward.utils import units
 from onward.utils.memory import sweep_shared
 
@@ -42,6 +43,13 @@ class Job:
     done: bool = False
     result: Any = None
     """What was loaded, or a `Failure`."""
+
+
+@dataclass
+class _DeviceError:
+    """What pinning a batch has met, for the trainer's thread to raise."""
+
+    error: Exception
 
 
 def _pinned(result: Any, device: int | None) -> Any:
@@ -128,6 +136,9 @@ class _Worker:
             try:
                 self.inbox.put(_pinned(pickle.loads(message), device))  # from our own child, never from a file
             except Exception as error:
+                if ruins_device(error):
+                    self.inbox.put(_DeviceError(error))
+                    return
                 failure = Failure.of(error)
                 # Tensors are fetched from the worker itself, so this is how its death often shows first.
                 lost = isinstance(error, OSError | EOFError) and not failure.shortage
@@ -219,6 +230,8 @@ class WorkerPool:
                 elif serving.process.exitcode is not None and quiet > 1:  # a child of its own holds the pipe open
                     self._replace(job.shard)
                 continue
+            if isinstance(message, _DeviceError):
+                raise message.error
             if message is _GONE:
                 self._replace(job.shard)
             else:

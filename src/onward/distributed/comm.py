@@ -31,6 +31,10 @@ class PeerLost(RuntimeError):
     """Another rank died or cannot be reached."""
 
 
+def _too_late(text: str) -> PeerLost:
+    return PeerLost(f"{text}. If it is only slow, raise Policy(rank_wait=...).")
+
+
 def rank_and_world() -> tuple[int, int]:
     """Returns this process's rank and the number of ranks."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
@@ -43,11 +47,14 @@ class Communicator:
         report: Gets a topic and a text when a wait is long. Without it, nobody looks for the rank that is late.
         patience: The seconds after which a wait for an idle rank ends.
         alone: Act as the only rank.
+        waiting: Tells whether this rank waits for its device.
+        give_up: Ends the process, from another thread, when the trainer has waited too long in the model's collective.
     """
 
     def __init__(
-        self, report: Callable[[str, str], None] | None = None, patience: float = 0.0, *, alone: bool = False
-    ) -> None:
+        self, report: Callable[[str, str], None] | None = None, patience: float = 0.0, *, alone: bool = False,
+        waiting: Callable[[], bool] = bool, give_up: Callable[[PeerLost], None] = lambda _: None,
+    ) -> None:  # fmt: skip
         self.rank, self.world = (0, 1) if alone else rank_and_world()
         self.place = "outside the loops"
         """Where this rank is. Ranks that meet in different places halt."""
@@ -56,7 +63,10 @@ class Communicator:
         self._work: Any = None
         self._stragglers = None
         if self._group is not None and report is not None:
-            self._stragglers = Stragglers(self._group.group_name, lambda: (self._count, self.place), patience, report)
+            self._stragglers = Stragglers(
+                self._group.group_name, lambda: (self._count, self.place), patience, report, waiting,
+                lambda text: give_up(_too_late(text)),
+            )  # fmt: skip
 
     def close(self) -> None:
         """Destroys the group, unless a collective is stuck in it, since gloo would wait for that."""
@@ -115,7 +125,7 @@ class Communicator:
                 text, deadlocked = verdict
                 if deadlocked:
                     raise RankMismatch(f"The ranks are out of step. {text}. {_CURE}")
-                raise PeerLost(f"{text}. If it is only slow, raise Policy(rank_wait=...).")
+                raise _too_late(text)
 
     def any(self, flag: bool) -> bool:
         return bool(self.all_reduce_max([flag])[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -115,6 +116,28 @@ class Parallel:
                 module._sync_buffers()
                 module.require_forward_param_sync = module.require_backward_grad_sync
 
+    def shares_gradients(self, parameters: list[torch.Tensor]) -> bool:
+        """Tells whether one plain DDP wrapper gives all ranks the same gradients for all of these."""
+        if len(self.replicated_modules) != 1 or not self._reduced or self.sharded or self._synced_norms:
+            return False
+        wrapper, reduced = self._reduced[0]
+        return (
+            wrapper.require_backward_grad_sync
+            and not (wrapper.find_unused_parameters or wrapper._comm_hooks or wrapper._delay_all_reduce_params)
+            and wrapper.process_group.size() == self._comm.world
+            and all(one.requires_grad for one in reduced)
+            and {id(one) for one in parameters if one.requires_grad} == set(map(id, reduced))
+        )
+
+    @property
+    def has_reduced(self) -> bool:
+        """Whether the last pass went through the DDP wrapper in a way that makes it reduce."""
+        return any(one in self._entered and one.require_forward_param_sync for one in self.replicated_modules)
+
+    def fail_reduction(self) -> None:
+        """Joins the reduction that the other ranks are making, and turns its result into NaN."""
+        _reduce_nothing(*self._reduced[0], factor=math.nan)
+
     def abandon_step(self) -> None:
         """Drops a forward pass on all ranks together. DDP would otherwise reduce for it in the next backward pass."""
         self._abandon_forward()
@@ -162,7 +185,7 @@ class Parallel:
             hook.remove()
 
 
-def _reduce_nothing(wrapper: Any, parameters: list[torch.Tensor]) -> None:
+def _reduce_nothing(wrapper: Any, parameters: list[torch.Tensor], factor: float = 1.0) -> None:
     """Takes DDP through a whole reduction, from the last layer to the first, and leaves the gradients as they were."""
     gradients = [parameter.grad for parameter in parameters]
     for parameter in parameters:
@@ -171,6 +194,6 @@ def _reduce_nothing(wrapper: Any, parameters: list[torch.Tensor]) -> None:
         total = torch.stack([parameter.sum().float().to(parameters[0].device) for parameter in parameters]).sum()
         wrapper.reducer.prepare_for_forward()
         wrapper.reducer.prepare_for_backward([total])
-        total.backward()
+        (total * factor).backward()
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient

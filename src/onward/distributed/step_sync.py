@@ -1,6 +1,8 @@
-"""Every collective that a healthy step makes, in order. All ranks call each function at the same place.
+"""The votes of a step, in order. All ranks call each function at the same place.
 
-A step that has failed also gathers its findings, in `guard/recovery.py`.
+A healthy step of `run.step` under plain DDP makes only `after_fetch`. That announces whether the next safe point needs
+a vote, and the verdict on the pass travels with the gradients. A step that has failed also gathers its findings, in
+`guard/recovery.py`.
 """
 
 from __future__ import annotations
@@ -21,6 +23,20 @@ class PassFlags(NamedTuple):
     spike: int
     differs: int
     """Whether a replayed step has another result than the first time."""
+    unshared: int
+    """Whether the ranks may have different gradients, which then cannot carry a verdict."""
+
+
+class FetchFlags(NamedTuple):
+    """What any rank has met in loading a step's batches, or asks of the others."""
+
+    interrupted: int
+    exhausted: int
+    empty: int
+    compares: int
+    """Whether the step is a replay that is compared with its first run."""
+    may_save: int
+    """Whether the next safe point needs a vote."""
 
 
 def at_safe_point(comm: Communicator, signal: int, save_reason: int, dirty: bool, halt: str) -> tuple[int, int, int]:
@@ -31,12 +47,10 @@ def at_safe_point(comm: Communicator, signal: int, save_reason: int, dirty: bool
     return signal, save_reason, any_dirty
 
 
-def after_fetch(
-    comm: Communicator, quarantine: Quarantine, halt: str, *, interrupted: bool, exhausted: bool, empty: bool
-) -> tuple[str, list[int]]:
-    """Shares what loading has set aside. Returns any rank's reason to halt, and the three flags over all ranks."""
-    news, *flags = comm.all_reduce_max([bool(quarantine.news or halt), interrupted, exhausted, empty])
-    return share_quarantine(comm, quarantine, halt) if news else "", flags
+def after_fetch(comm: Communicator, quarantine: Quarantine, halt: str, own: FetchFlags) -> tuple[str, FetchFlags]:
+    """Shares what loading has set aside. Returns any rank's reason to halt, and the flags over all ranks."""
+    news, *flags = comm.all_reduce_max([bool(quarantine.news or halt), *own])
+    return share_quarantine(comm, quarantine, halt) if news else "", FetchFlags(*flags)
 
 
 def chunk_count(comm: Communicator, own: int) -> int:

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 TICK = 2.0
+IN_A_STEP = "inside run.step"
 _DEADLOCK_AFTER, _REPORT_AFTER = 10.0, 30.0
 _BUSY_SHARE = 0.1
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -45,31 +46,41 @@ class Stragglers:
     """While a rank makes no progress, a thread of its own posts where it is in the ranks' key-value store."""
 
     def __init__(
-        self, name: str, progress: Callable[[], tuple[int, str]], patience: float, report: Callable[[str, str], None]
-    ) -> None:
+        self, name: str, progress: Callable[[], tuple[int, str]], patience: float, report: Callable[[str, str], None],
+        waiting: Callable[[], bool], give_up: Callable[[str], None],
+    ) -> None:  # fmt: skip
         """Starts the thread. `progress` gives this rank's count of all-reduces, and its place in the loop."""
         self._store = dist.distributed_c10d.PrefixStore(f"onward/{name}", dist.distributed_c10d._get_default_store())
         self._rank, self._world, self._progress = dist.get_rank(), dist.get_world_size(), progress
-        self._patience, self._report = patience, report
+        self._patience, self._report, self._waiting = patience, report, waiting
+        self._give_up = give_up
         self._trainer, self._closed = threading.get_ident(), threading.Event()
         self._thread = threading.Thread(target=self._post, name="onward-ranks", daemon=True)
         self._thread.start()
 
     def _post(self) -> None:
         count, used, idle, where = -1, time.process_time(), 0.0, ""
+        look = None
         with suppress(RuntimeError, ValueError):  # the store has gone, and the run with it
             while not self._closed.wait(TICK):
                 before, (count, place) = count, self._progress()
                 frame, was, earlier, used = sys._current_frames().get(self._trainer), where, used, time.process_time()
                 if count != before or frame is None:
-                    idle = 0.0
+                    idle, look = 0.0, None
                     continue
                 where = script_line(frame)
-                idle = idle + TICK if where == was and used - earlier < _BUSY_SHARE * TICK else 0.0
+                spinning = self._waiting()
+                idle = idle + TICK if where == was and (spinning or used - earlier < _BUSY_SHARE * TICK) else 0.0
                 facts = {"count": count, "place": place, "where": where, "idle": idle, "time": time.time()}
-                in_torch = frame.f_code.co_filename.startswith(_TORCH)
-                self._store.set(str(self._rank), json.dumps(facts | {"begun": in_torch and _collectives_begun()}))
+                in_torch = spinning or frame.f_code.co_filename.startswith(_TORCH)
+                facts |= {"collectives": (begun := _collectives_begun()), "begun": in_torch and begun}
+                self._store.set(str(self._rank), json.dumps(facts))
                 del frame
+                # The trainer cannot look for itself while it waits in the model's collective.
+                stuck = in_torch and idle and place.startswith(IN_A_STEP)
+                look = (look or self.watch(in_model=True)) if stuck else None
+                if look and (verdict := look()):
+                    self._give_up(verdict[0])
 
     def _posted_by(self, rank: int) -> dict[str, Any]:
         with suppress(RuntimeError):
@@ -77,8 +88,8 @@ class Stragglers:
                 return dict(json.loads(self._store.get(str(rank))))
         return {}
 
-    def watch(self) -> Callable[[], tuple[str, bool] | None]:
-        """Returns a function to call after each `TICK` of one wait.
+    def watch(self, *, in_model: bool = False) -> Callable[[], tuple[str, bool] | None]:
+        """Returns a function to call after each `TICK` of one wait, in a vote or in a collective of the model's.
 
         That returns nothing while waiting makes sense, and then why not, and whether the ranks are deadlocked.
         """
@@ -88,9 +99,10 @@ class Stragglers:
             nonlocal waited
             waited += TICK  # counted, so that a suspended job does not wake to a timeout
             count, place = self._progress()
+            counted, count = ("collectives", _collectives_begun()) if in_model else ("count", count)
             for rank in range(self._world) if waited >= min(3 * TICK, self._patience) else ():
                 posted = self._posted_by(rank)
-                if rank == self._rank or posted.get("count", -1) >= count:
+                if rank == self._rank or posted.get(counted, -1) >= count:
                     if rank < self._rank:  # the first of those that wait speaks for all
                         return None
                     continue

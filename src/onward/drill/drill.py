@@ -31,7 +31,7 @@ class Row:
         return self.exact is False
 
 
-def _last_words(outcome: DrillResult) -> str:
+def last_words(outcome: DrillResult) -> str:
     return "\n".join(outcome.output.strip().splitlines()[-25:])
 
 
@@ -40,10 +40,11 @@ def undisturbed(runner: DrillRunner, plan: DrillPlan) -> DrillResult:
     if not any(event["event"] == "started" for event in calm.events()):
         raise UsageError(
             "The command never trained with a Hugging Face Trainer, Lightning or an onward.Run, "
-            f"so there is nothing to drill.\n{_last_words(calm)}"
+            f"so there is nothing to drill.\n{last_words(calm)}"
         )
     if not calm.finished:
-        raise Explained(f"The command fails even when it is left in peace:\n{_last_words(calm)}")
+        advice = "\nIt may run with --no-deterministic." if "use_deterministic_algorithms" in calm.output else ""
+        raise Explained(f"The command fails even when it is left in peace:\n{last_words(calm)}{advice}")
     if len(calm.traces[0]) < 3:
         raise UsageError("The script took fewer than two steps, too few to drill.")
     return calm
@@ -51,7 +52,7 @@ def undisturbed(runner: DrillRunner, plan: DrillPlan) -> DrillResult:
 
 def _judged(row: Row, calm: DrillResult, other: DrillResult, usual: float | None) -> Row:
     if not other.finished:
-        return replace(row, survived=False, exact=False, remark=f"It did not reach the end:\n{_last_words(other)}")
+        return replace(row, survived=False, exact=False, remark=f"It did not reach the end:\n{last_words(other)}")
     difference = first_difference(calm.traces, other.traces, resumed=usual is not None)
     lost = None if usual is None else round(max(0.0, other.seconds - usual), 2)
     return replace(row, survived=True, exact=difference is None, seconds_lost=lost, difference=difference)

@@ -67,6 +67,7 @@ class FaultInjector(SessionCallback):
         session, step, faults = self._session, self._session.position.step, self._plan.faults
         if step >= self._plan.steps:
             self._context.signals.received = signal.SIGTERM
+            session.vote_next()
         wanted = any(step == one.saved_at for one in faults) and step != session.checkpoints.safe_step
         due = wanted or any(one.step == step and one.fault in _IN_A_SAVE for one in faults)
         if due and session.phase is Phase.RUNNING and session.health.check_weights(step):

@@ -109,8 +109,10 @@ class DrillRunner:
 
 
 @contextmanager
-def open_runner(command: list[str], nproc: int = 1, scratch: Path | None = None) -> Iterator[DrillRunner]:
-    options = Options(nproc=nproc, requeue=False)
+def open_runner(
+    command: list[str], nproc: int = 1, scratch: Path | None = None, *, deterministic: bool = False
+) -> Iterator[DrillRunner]:
+    options = Options(nproc=nproc, requeue=False, deterministic=deterministic)
     with (
         tempfile.TemporaryDirectory(prefix="onward-drill-", dir=scratch) as folder,
         supervisor_resources(command, options) as fork_server,

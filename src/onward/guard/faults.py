@@ -6,24 +6,9 @@ import enum
 import traceback
 from dataclasses import dataclass
 
-import torch
-
 from onward.errors import one_line
 from onward.guard.index_checks import OutOfRange
-
-_OUT_OF_MEMORY = ("out of memory", "DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
-_RUINED_DEVICE = (
-    "CUDA error",
-    "HIP error",
-    "device-side assert",
-    "illegal memory access",
-    "CUBLAS_STATUS_EXECUTION_FAILED",
-    "CUDNN_STATUS_EXECUTION_FAILED",
-    "CUDNN_STATUS_INTERNAL_ERROR",
-    "uncorrectable ECC",
-    "NCCL error",
-    "NCCL communicator was aborted",
-)
+from onward.state.devices import is_out_of_memory
 
 
 class FaultKind(enum.Enum):
@@ -73,16 +58,3 @@ class Fault:
 
 
 ON_ANOTHER_RANK = Fault(FaultKind.ELSEWHERE, "fails on another rank")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(mark in str(error) for mark in _OUT_OF_MEMORY)
-
-
-def ruins_device(error: BaseException) -> bool:
-    """Tells whether the device can be neither examined nor saved from after this error."""
-    if not isinstance(error, RuntimeError) or is_out_of_memory(error):
-        return False
-    return isinstance(error, torch.AcceleratorError) or any(mark in str(error) for mark in _RUINED_DEVICE)

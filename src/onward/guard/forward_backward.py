@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.utils.hooks import RemovableHandle
 
 from onward.context.run_context import RunContext
 from onward.distributed import step_sync
@@ -18,11 +19,12 @@ from onward.distributed.comm import PeerLost
 from onward.errors import Explained
 from onward.guard import gradients
 from onward.guard.executor import StepExecutor
-from onward.guard.faults import ON_ANOTHER_RANK, Fault, FaultKind, ruins_device
+from onward.guard.faults import ON_ANOTHER_RANK, Fault, FaultKind
 from onward.guard.index_checks import BoundsCheck
 from onward.guard.micro_batch import Chunk
 from onward.guard.undo import Undo
 from onward.state import sharding
+from onward.state.devices import ruins_device
 
 
 class RanksOutOfStep(RuntimeError):
@@ -63,6 +65,11 @@ class ForwardBackward:
         undo: What copies the model's buffers. It takes its copy here.
         parameters: The parameters whose gradients are checked.
     """
+
+    uneven = True
+    """Whether the ranks may have different numbers of chunks."""
+    through_gradients = False
+    """Whether the present pass makes no vote: a rank that fails makes the gradients of all ranks NaN instead."""
 
     def __init__(self, context: RunContext, executor: StepExecutor, undo: Undo, parameters: list[torch.Tensor]) -> None:
         self._context, self._undo, self.executor, self.parameters = context, undo, executor, parameters
@@ -105,7 +112,7 @@ class ForwardBackward:
         """Adds up the chunks' gradients. Returns the total loss beside the result, which is not yet checked."""
         executor, comm, parallel = self.executor, self._context.comm, self._context.parallel
         together, divisors = comm.world > 1 and not probing, executor.divisors(chunks)
-        if together and parallel.sharded:
+        if together and parallel.sharded and self.uneven:
             idle = step_sync.chunk_count(comm, len(chunks)) - len(chunks)
             chunks, divisors = chunks + chunks[:1] * idle, divisors + [math.inf] * idle
         result, total = PassResult(weights=[1 / divisor for divisor in divisors]), None
@@ -133,10 +140,18 @@ class ForwardBackward:
                         loss = loss if divisor == 1 else loss / divisor
                         total = loss.detach() if total is None else total + loss.detach()
                         if backward:
-                            executor.backward(self._scaled(loss, low_scale))
+                            with self._verdict_in_gradient(total) if last and self.through_gradients else nullcontext():
+                                executor.backward(self._scaled(loss, low_scale))
                 except Exception as error:
                     result.fault = fault_of(error, strands=reduces)
         return result, total
+
+    def _verdict_in_gradient(self, loss: torch.Tensor) -> RemovableHandle:
+        """Multiplies one gradient by exactly 1, or by NaN if the loss or a buffer is not finite. Nothing waits."""
+        factor = loss.reshape(()) * 0 + self._undo.zero_if_finite(loss.device) + 1
+        smallest = min((one for one in self.parameters if one.requires_grad), key=torch.Tensor.numel)
+        handle: RemovableHandle = smallest.register_hook(lambda one: one if one is None else one * factor.to(one))
+        return handle
 
     def _any_rank_failed(self, result: PassResult, loss: torch.Tensor | None, *, reduces: bool) -> bool:
         """Keeps the ranks' collectives matched after a forward pass, and tells whether the backward pass is off."""
@@ -148,6 +163,11 @@ class ForwardBackward:
             if reduces and not _reaches_a_parameter(loss, self.parameters):
                 # This rank's backward pass would join no reduction, and the others would wait for good.
                 result.fault = Fault(FaultKind.ERROR, "gives a loss that depends on no parameter")
+        if self.through_gradients:
+            if reduces and result.fault is not None:
+                result.fault.release()
+                parallel.fail_reduction()
+            return reduces and result.fault is not None
         if failed := reduces and step_sync.before_backward(self._context.comm, failed=result.fault is not None):
             parallel.abandon_step()
         return failed

@@ -22,6 +22,7 @@ from onward.guard.micro_batch import Chunk, MicroBatch
 from onward.rundir.decision_log import QuarantineEntry
 from onward.rundir.quarantine import BadSample
 from onward.rundir.rollback_log import ChunkLimit
+from onward.state import devices
 from onward.utils import units
 
 
@@ -138,8 +139,8 @@ class Recovery:
         if ctx.first_fault is None:
             ctx.first_fault = fault
             self._leave_reproduction(ctx)
-            if fault.kind is FaultKind.MEMORY and torch.cuda.is_initialized():
-                torch.cuda.empty_cache()
+            if fault.kind is FaultKind.MEMORY and (device := next(iter(devices.in_use().values()), None)):
+                torch.get_device_module(device).empty_cache()
             return True
         if self._comm.any(fault.kind is FaultKind.MEMORY) and self._shrink(ctx, fault):
             return True

@@ -11,6 +11,7 @@ import torch
 from onward.context.run_context import RunContext
 from onward.data.cursor import DataCursor, LoadedBatch
 from onward.distributed import step_sync
+from onward.distributed.stragglers import IN_A_STEP
 from onward.guard import gradients, nan_trace
 from onward.guard.executor import StepExecutor
 from onward.guard.faults import ON_ANOTHER_RANK
@@ -22,6 +23,7 @@ from onward.guard.reproduction import Replay
 from onward.guard.undo import Undo
 from onward.rundir.heartbeat import Activity
 from onward.rundir.quarantine import SampleId
+from onward.rundir.rollback_log import ChunkLimit
 from onward.state.handlers.optimizer import OptimizerHandler
 from onward.utils import digests, units
 
@@ -67,20 +69,25 @@ class Guard:
         self._loaded_batches: list[LoadedBatch] = []
         self._position, self._calls, self.grouped = (0, 0, 0), 0, False
         self.latest: Step | None = None
+        self.must_vote = False
+        """Whether the ranks must vote on this step's passes, even if the gradients could carry the verdict."""
+        self._reducing: set[tuple[int, str]] = set()
+        """The calls, each with its optimizer, that have been seen to give all ranks the same gradients."""
         # cuDNN's dropout has a state that no checkpoint can hold. Setting the generator's makes it start afresh.
-        self._resets_dropout = any(
-            isinstance(module, torch.nn.RNNBase) and module.dropout and next(module.parameters()).is_cuda
+        self._with_cudnn_dropout = {
+            weight.device
             for handler in context.tracked.modules
             for module in handler.target.modules()
-        )
+            if isinstance(module, torch.nn.RNNBase) and module.dropout and (weight := next(module.parameters())).is_cuda
+        }
 
     def begin(self, position: tuple[int, int, int], loaded_batches: list[LoadedBatch], *, grouped: bool) -> None:
         """Notes the step, epoch and batch number, and the batches that the loop's body is about to get."""
         self._position, self._loaded_batches, self.grouped, self._calls = position, loaded_batches, grouped, 0
         for optimizer in self._context.tracked.optimizers:
             optimizer.spent = False
-        if self._resets_dropout:
-            torch.cuda.set_rng_state(torch.cuda.get_rng_state())
+        for device in self._with_cudnn_dropout:
+            torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)
 
     @property
     def was_called(self) -> bool:
@@ -136,7 +143,7 @@ class Guard:
             optimizer.keeps_gradients = False
         context.heartbeat.beat(Activity.STEPPING)
         comm, place = context.comm, context.comm.place
-        comm.place = f"inside run.step in step {step:,}" + (f", call {call + 1}" if call else "")
+        comm.place = f"{IN_A_STEP} in step {step:,}" + (f", call {call + 1}" if call else "")
         try:
             if (kind := 0 if ctx.own_batch else call) not in self._audited:
                 self._audited.add(kind)
@@ -157,15 +164,8 @@ class Guard:
             chunks = ctx.chunks()
             if self._context.quarantine.has_entries_at(ctx.step) and comm.any(not chunks):
                 return NOT_APPLIED
-            result = passes.run(chunks) if ctx.first_fault is None else self._run_again(ctx, chunks)
+            result, flags = self._pass(ctx, chunks, first=ctx.first_fault is None and first_digest is None)
             fault = result.fault
-            own = step_sync.PassFlags(
-                failed=fault is not None,
-                failed_forward=fault is not None and not fault.in_gradient,
-                spike=fault is None and self._health.is_spike(ctx.call, result.loss),
-                differs=fault is None and ctx.call == 0 and verification.note_pass(result.loss, result.norm),
-            )
-            flags = step_sync.after_backward(comm, own)
             if flags.failed:
                 if not flags.failed_forward and self._overflowed(ctx, chunks):
                     return Step(result.loss, self._aux(ctx, chunks, result), result.norm, False)
@@ -183,6 +183,32 @@ class Guard:
                     )
                 self._recovery.passed(ctx)
                 return self._apply(ctx, chunks, result, spike=bool(flags.spike))
+
+    def _pass(self, ctx: StepContext, chunks: list[Chunk], *, first: bool) -> tuple[PassResult, step_sync.PassFlags]:
+        """Makes a pass, and returns the ranks' verdict. If the gradients carry that, only a failure is voted on."""
+        context, passes, kind = self._context, ctx.passes, (ctx.call, ctx.passes.executor.optimizer.name)
+        acts_on_spikes = context.policy.spikes in ("skip", "rollback")
+        shared = not ctx.own_batch and context.parallel.shares_gradients(passes.parameters)
+        unvoted = shared and first and kind in self._reducing and not (self.must_vote or acts_on_spikes)
+        passes.uneven = ctx.grouped or ctx.limit != ChunkLimit() or context.quarantine.has_entries_at(ctx.step)
+        passes.through_gradients = unvoted
+        result = passes.run(chunks) if ctx.first_fault is None else self._run_again(ctx, chunks)
+        passes.through_gradients, fault = False, result.fault
+        own = step_sync.PassFlags(
+            failed=fault is not None,
+            failed_forward=fault is not None and not fault.in_gradient,
+            spike=fault is None and self._health.is_spike(ctx.call, result.loss),
+            differs=fault is None and ctx.call == 0 and context.verification.note_pass(result.loss, result.norm),
+            unshared=not (shared and context.parallel.has_reduced),
+        )
+        if unvoted and not own.unshared and math.isfinite(result.norm):
+            if fault is not None:  # it came too late for the gradients, and the others are making the update
+                raise RanksOutOfStep(fault)
+            return result, own
+        flags = step_sync.after_backward(context.comm, own)
+        if not flags.failed:
+            (self._reducing.discard if flags.unshared else self._reducing.add)(kind)
+        return result, flags if acts_on_spikes else flags._replace(spike=own.spike)
 
     def _apply(self, ctx: StepContext, chunks: list[Chunk], result: PassResult, *, spike: bool) -> Step:
         if applied := self._health.accepts(ctx.step, ctx.call, result.loss, result.norm, spike=spike):

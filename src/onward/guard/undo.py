@@ -206,6 +206,13 @@ class Undo:
             return None
         return torch.stack([norm.to(device) for norm in torch._foreach_norm(buffers, 1)]).sum()
 
+    def zero_if_finite(self, device: torch.device) -> torch.Tensor | float:
+        """Returns 0 if all the buffers are finite, and else NaN. Unlike `magnitude`, it cannot overflow."""
+        if not (buffers := list(self._checked().values())):
+            return 0.0
+        with torch.no_grad():
+            return torch.stack([one.to(device) for one in torch._foreach_norm(torch._foreach_mul(buffers, 0), 1)]).sum()
+
     def first_flaw(self) -> str:
         for name, buffer in self._checked().items():
             if flaw := flaw_of(buffer):

@@ -75,9 +75,12 @@ class LossFunctionExecutor:
             gradients.clip(parameters, self._clip, norm, norm_value)
         if self.scaler is None:
             self.optimizer.stepped.step()
-        else:
+            return
+        if getattr(self.optimizer.stepped, "_step_supports_amp_scaling", False):
             self.scaler.step(self.optimizer.stepped)
-            self.scaler.update()
+        else:  # the scaler would wait for the device, to learn what the norm has shown
+            self.optimizer.stepped.step()
+        self.scaler.update()
 
 
 def _chosen(tracked: list[OptimizerHandler], chosen: Any) -> OptimizerHandler:

@@ -12,7 +12,7 @@ from onward.checkpoint.loading import LoadedCheckpoint
 from onward.context.run_context import RunContext
 from onward.data import inspection
 from onward.errors import Halt
-from onward.state import edits
+from onward.state import devices, edits
 from onward.utils import units
 
 if TYPE_CHECKING:
@@ -194,8 +194,8 @@ class ResumeCheck:
 
 def _machine(context: RunContext, *, compiled: bool) -> dict[str, Any]:
     """Returns what the last bits of a result depend on."""
-    devices = {parameter.device for parameter in context.tracked.parameters().values()}
-    kinds = {torch.cuda.get_device_name(device) if device.type == "cuda" else device.type for device in devices}
+    used = {parameter.device for parameter in context.tracked.parameters().values()}
+    kinds = {devices.model_name(one) if one in devices.holding_the_model() else one.type for one in used}
     facts = {
         "the torch version": str(torch.__version__),
         "the device": ", ".join(sorted(kinds)),

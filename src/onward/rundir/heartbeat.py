@@ -26,6 +26,8 @@ ATTACH = "ONWARD_ATTACH"
 """Asks a process to attach to its framework. As JSON, it holds a new "directory" and the user's "command"."""
 SETTINGS = "ONWARD_SETTINGS"
 """Holds, as JSON, the options of `onward run` that take the place of the script's."""
+DETERMINISTIC = "ONWARD_DETERMINISTIC"
+"""Asks a run to allow only deterministic kernels."""
 DUMP_STACKS = signal.SIGURG
 """Ignored by default, so it is harmless to a process that has not asked for it."""
 
@@ -34,7 +36,8 @@ _SIZE = 1 << 16
 
 
 _READ_AT_IMPORT = re.compile(
-    "G?OMP_|KMP_(?!DUPL|INIT_AT)|MKL_|OPENBLAS|(ONE)?DNN|ATEN_|(PY)?TORCH(?!INDUCTOR_CACHE)|CUDA_VIS|HIP_|NPY_"
+    "G?OMP_|KMP_(?!DUPL|INIT_AT)|MKL_|OPENBLAS|(ONE)?DNN|ATEN_|CUDA_VIS|HIP_|NPY_"
+    "|(PY)?TORCH(?!INDUCTOR_CACHE|ELASTIC_|_NCCL_ASYNC)"
 )
 
 
@@ -154,16 +157,18 @@ class HeartbeatReading:
     epoch: int
     batch: int
     info: TrainerInfo
+    waiting: bool = False
+    """Whether it waits for its device, so that the processor time that it uses is no sign of work."""
 
 
 class Heartbeat:
     """Tells the supervisor what the trainer is doing. Without a supervisor it does nothing."""
 
     def __init__(self, info: TrainerInfo) -> None:
-        self._info = info
+        self._info, self.waiting = info, False
         self._memory: mmap.mmap | None = None
         self._events: AppendLog | None = None
-        self._pid, self._beats, self._place, self._phase = os.getpid(), 0, (0, 0, 0), Activity.OUTSIDE
+        self._pid, self.beats, self._place, self._phase = os.getpid(), 0, (0, 0, 0), Activity.OUTSIDE
         if not (channel := os.environ.get(CHANNEL)):
             return
         # A killed loader worker leaves its socket behind. Here the supervisor clears it away.
@@ -185,16 +190,26 @@ class Heartbeat:
         if self._events is not None:
             self._events.close()
 
+    @property
+    def step(self) -> int:
+        return self._place[0]
+
     def move(self, phase: Activity, step: int, epoch: int, batch: int) -> None:
         self._place = (step, epoch, batch)
         self.beat(phase)
 
     def beat(self, phase: Activity | None = None) -> None:
+        self.beats += 1
         if self._memory is not None and os.getpid() == self._pid:  # a forked child shares the memory
-            self._beats += 1
             if phase is not None:
                 self._phase = phase
-            _BEAT.pack_into(self._memory, 0, self._pid, self._beats, self._phase, *self._place)
+            _BEAT.pack_into(self._memory, 0, self._pid, self.beats, self._phase, *self._place)
+
+    def note_waiting(self, waiting: bool) -> None:
+        """Tells whether the trainer waits for its device. It has the last byte, since another thread calls this."""
+        self.waiting = waiting
+        if self._memory is not None:
+            self._memory[-1] = waiting
 
     def relay(self, event: Record) -> None:
         if self._events is not None and event["event"] not in ("saved", "load_retried"):
@@ -212,7 +227,7 @@ class Heartbeat:
 
     def _publish(self) -> None:
         text = json.dumps(self._info.to_dict()).encode() + b"\0"
-        if self._memory is not None and len(text) <= _SIZE - _BEAT.size:
+        if self._memory is not None and len(text) < _SIZE - _BEAT.size:
             self._memory[_BEAT.size : _BEAT.size + len(text)] = text
 
 
@@ -224,5 +239,5 @@ def read_heartbeats(channel: Path) -> list[HeartbeatReading]:
             pid, beats, phase, step, epoch, batch = _BEAT.unpack_from(data)
             info = TrainerInfo.from_dict(json.loads(data[_BEAT.size :].partition(b"\0")[0]))
             if pid:
-                readings.append(HeartbeatReading(pid, beats, Activity(phase), step, epoch, batch, info))
+                readings.append(HeartbeatReading(pid, beats, Activity(phase), step, epoch, batch, info, data[-1] == 1))
     return readings

@@ -10,13 +10,19 @@ import numpy as np
 import torch
 import xxhash
 
-from onward.state import generator_cache
+from onward.state import devices, generator_cache
 
 GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
-def seed(n: int) -> None:
-    """Seeds the global generators of Python, NumPy and torch with `n`. Call it before building the model."""
+def seed(n: int, *, deterministic: bool = False) -> None:
+    """Seeds the global generators of Python, NumPy and torch with `n`. Call it before building the model.
+
+    With `deterministic`, torch may use only kernels that give the same bits each time, which an exact resume needs on a
+    GPU. They can be slower, and an operation that has none raises an error.
+    """
+    if deterministic:
+        devices.make_deterministic()
     random.seed(n)
     np.random.seed(n % 2**32)
     torch.manual_seed(n)
@@ -25,15 +31,6 @@ def seed(n: int) -> None:
 def derive(*parts: int | str) -> int:
     """Returns a seed that depends on all the parts, and on nothing else."""
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
-
-
-_mps_in_use = False
-
-
-def note_devices(tensors: Sequence[torch.Tensor]) -> None:
-    """Notes from the tracked tensors whether MPS is in use, since it cannot be asked."""
-    global _mps_in_use
-    _mps_in_use = any(tensor.device.type == "mps" for tensor in tensors)
 
 
 def capture_host() -> dict[str, Any]:
@@ -47,10 +44,8 @@ def capture_host() -> dict[str, Any]:
 def capture() -> dict[str, Any]:
     """Returns all global random state. A device is included only once it is in use: asking would start it."""
     state = capture_host()
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
-    if _mps_in_use:
-        state["mps"] = torch.mps.get_rng_state()
+    for name, device in devices.in_use().items():
+        state[name] = torch.get_device_module(device).get_rng_state(device)
     return state
 
 
@@ -61,10 +56,9 @@ def restore(state: dict[str, Any]) -> None:
         numpy = numpy | {"state": numpy["state"] | {"key": numpy["state"]["key"].tolist()}}
     np.random.set_state(numpy)
     torch.default_generator.set_state(state["torch"])
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
-    if "mps" in state and torch.backends.mps.is_available():
-        torch.mps.set_rng_state(state["mps"])
+    for name in state.keys() - {"python", "numpy", "torch"}:
+        if (device := devices.named(name)) is not None:
+            torch.get_device_module(device).set_rng_state(state[name], device)
 
 
 def seed_host(value: int) -> None:
@@ -83,9 +77,9 @@ def for_new_rank(state: dict[str, Any], rank: int) -> dict[str, Any]:
     with Preserved():
         seed_host(value)
         own = capture_host()
-    for device in state.keys() - own.keys():
-        if getattr(torch, device).is_available():
-            own[device] = torch.Generator(device).manual_seed(value).get_state()
+    for name in state.keys() - own.keys():
+        if (device := devices.named(name)) is not None:
+            own[name] = torch.Generator(device).manual_seed(value).get_state()
     return own
 
 

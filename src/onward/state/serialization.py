@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from onward.errors import UsageError
-from onward.state import sharding, third_party
+from onward.state import devices, sharding, third_party
 from onward.utils import pytree
 from onward.utils.pytree import Route
 
@@ -160,7 +160,7 @@ class Encoder:
             return {"sparse": self.encode(parts, route), "shape": list(tensor.shape)}
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
             raise self._refusal(route, "is a quantized, nested, compressed or meta tensor")
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if _is_opaque(tensor):
             raise self._refusal(route, f"is a {type(tensor).__name__}")
         node = {"tensor": self._store(tensor.detach(), route)}
         if tensor.dtype not in DTYPE_CODES:
@@ -168,7 +168,7 @@ class Encoder:
         if not tensor.is_contiguous():
             node["order"] = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
         if tensor.device.type != "cpu":
-            node["device"] = tensor.device.type
+            node["device"] = devices.name_of(tensor.device)
         if tensor.requires_grad and tensor.is_leaf:
             node["requires_grad"] = True
         return node
@@ -328,15 +328,19 @@ class Decoder:
         return tensor
 
 
+def _is_opaque(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def revive(value: Any) -> Any:
-    """Returns a private copy of decoded state, on the kind of device that it came from if this machine has one."""
+    """Returns a private copy of decoded state, on the devices that it came from, as far as this machine has them."""
 
     copies: dict[int, Any] = {}  # what was one tensor under two names stays one
 
     def at_home(tensor: torch.Tensor) -> torch.Tensor:
         home = getattr(tensor, "stored_on", "cpu")
-        if home != "cpu" and getattr(torch, home).is_available():
-            return tensor.detach().to(home).requires_grad_(tensor.requires_grad)
+        if home != "cpu" and (device := devices.named(home) or devices.named(home.partition(" ")[0])):
+            return tensor.detach().to(device).requires_grad_(tensor.requires_grad)
         return pytree.clone(tensor)  # type: ignore[no-any-return]
 
     def revive_leaf(leaf: Any) -> Any:

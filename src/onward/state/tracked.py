@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from onward.errors import UsageError
-from onward.state import State, pretrained, rng
+from onward.state import State, devices, pretrained, rng
 from onward.state.attribute_scan import AttributeScan
 from onward.state.attributes import Attributes, Changes
 from onward.state.edits import Edit
@@ -134,7 +134,7 @@ class Tracked:
                 self.optimizers += [handler] if isinstance(handler, OptimizerHandler) else []
         self.scaler = next((one.target for one in self.handlers.values() if one.kind == "scaler"), None)
         self._undoable = [a for a in self.handlers.values() if isinstance(a, StateBagHandler | GeneratorHandler)]
-        rng.note_devices(list(self.parameters().values()))
+        devices.note(self.parameters().values())
         self.attributes: dict[str, Attributes] = {}
         """By the name of a tracked object, or of a variable that holds a source of data in use."""
         self.sources: dict[str, Attributes] = {}

@@ -82,13 +82,13 @@ class Child:
     def usage(self) -> tuple[float, int]:
         """Returns the tree's processor time and memory.
 
-        Pages that workers share with the trainer count once, nearly.
+        Pages that workers share with the trainer count once, nearly. Waiting for a device is not counted.
         """
         seconds, memory = 0.0, 0
-        trainers = {heartbeat.pid for heartbeat in self.heartbeats()}
+        trainers = {heartbeat.pid: heartbeat.waiting for heartbeat in self.heartbeats()}
         for process in self.tree():
             with suppress(psutil.Error), process.oneshot():
-                seconds += sum(process.cpu_times()[:4])
+                seconds += 0 if trainers.get(process.pid) else sum(process.cpu_times()[:4])
                 forked = process.ppid() in trainers
                 memory += process.memory_full_info().uss if forked else process.memory_info().rss
         return seconds, memory

@@ -71,8 +71,10 @@ class Forked:
 class ForkServer:
     """It is used only if the trainer imported the same torch under the same settings."""
 
-    def __init__(self, command: list[str], channel: Path, *, enabled: bool, attach: bool = True) -> None:
-        self.attach = attach
+    def __init__(
+        self, command: list[str], channel: Path, *, enabled: bool, attach: bool = True, ranks: int = 1
+    ) -> None:
+        self.attach, self._ranks = attach, ranks
         self.channel, self._command, self._place = channel, command, script_in(command)
         self._enabled = enabled and self._place is not None
         self._enabled &= sys.platform == "linux" and not os.environ.get("PYTHONSAFEPATH")  # macOS does not fork safely
@@ -101,8 +103,11 @@ class ForkServer:
         launch = (
             "import sys; first = sys.path.pop(0); from onward.supervisor.fork_server_main import serve; serve(first)"
         )
-        command = [*self._command[: self._place], "-c", launch, str(theirs.fileno()), *self._command[self._place :]]
+        own = ["-c", launch, str(theirs.fileno()), str(self._ranks)]
+        command = [*self._command[: self._place], *own, *self._command[self._place :]]
         environment = environment_for(self.channel, attach=self.attach)
+        if self._ranks > 1:
+            environment.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
         with theirs, suppress(OSError):
             self._process = subprocess.Popen(
                 command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment,

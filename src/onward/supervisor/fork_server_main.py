@@ -10,6 +10,7 @@ import sys
 from importlib import import_module
 
 from onward.rundir.heartbeat import import_facts
+from onward.supervisor.forked_ranks import become_ranks
 
 _LARGEST_ENVIRONMENT = 1 << 22
 
@@ -21,7 +22,7 @@ def _holds_a_gpu() -> bool:
 
 
 def serve(working_folder: str) -> None:
-    line, arguments = socket.socket(fileno=int(sys.argv[1])), sys.argv[2:]
+    line, ranks, arguments = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3:]
     # By name, since the supervisor itself must not depend on them. Any optimizer imports the second.
     torch, _, numpy, _ = map(import_module, ("torch", "torch._dynamo", "numpy.random", "onward.run"))
     line.send(json.dumps(None if _holds_a_gpu() else import_facts(torch.__file__ or "")).encode())
@@ -42,6 +43,8 @@ def serve(working_folder: str) -> None:
         os.close(descriptor)
     sys.stdout.reconfigure(line_buffering=os.isatty(1))  # type: ignore[union-attr]
     os.environ.update(json.loads(message))
+    if ranks > 1:
+        become_ranks(ranks)
     numpy.seed()  # as in a new process
     torch.seed()
     _run(arguments, working_folder)

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from onward.rundir.heartbeat import ATTACH, SETTINGS
+from onward.rundir.heartbeat import ATTACH, DETERMINISTIC, SETTINGS
 from onward.supervisor import slurm
 from onward.supervisor.options import Options
 from onward.supervisor.run_dir import default_folder
@@ -23,6 +23,8 @@ def variables(command: list[str], options: Options) -> dict[str, str]:
     found = {} if options.directory is None else {"ONWARD_DIR": str(options.directory)}
     if options.settings:
         found[SETTINGS] = json.dumps(options.settings)
+    if options.deterministic:  # cuBLAS may start before the run does
+        found |= {DETERMINISTIC: "1", "CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")}
     if options.attach:
         # A job that Slurm requeues must find its folder again.
         suffix = f"job-{slurm.job()}" if slurm.job() else f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"

@@ -30,6 +30,7 @@ class Options:
     settings: dict[str, Any] = field(default_factory=dict)
     """Those of `every`, `keep` and `spare` that were given."""
     restart_args: tuple[str, ...] = ()
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
         if self.nnodes > 1 and not self.rdzv_endpoint:

@@ -35,8 +35,9 @@ def supervisor_resources(command: list[str], options: Options) -> Iterator[ForkS
         channel = _make_channel()
         stack.callback(shutil.rmtree, channel, ignore_errors=True)
         stack.callback(process_tree.start_reaper(str(channel)).communicate)
-        standby = options.standby and not options.distributed and not options.restart_args
-        fork_server = ForkServer(options.launch_line(command), channel, enabled=standby, attach=options.attach)
+        standby = options.standby and options.nnodes == 1 and not options.restart_args
+        one_rank = replace(options, nproc=1).launch_line(command)
+        fork_server = ForkServer(one_rank, channel, enabled=standby, attach=options.attach, ranks=options.nproc)
         stack.callback(fork_server.close)
         yield fork_server
 

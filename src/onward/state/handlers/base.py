@@ -191,7 +191,19 @@ class TensorHandler(StateHandler):
 
 def restore_gradient(parameter: torch.Tensor, stored: Any) -> None:
     gradient = sharding.laid_out_like(stored, parameter)
-    parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+    if not copy_into(parameter.grad, gradient):
+        parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+
+
+def copy_into(live: Any, value: Any) -> bool:
+    """Copies a tensor's values if `live` can take them, since a captured CUDA graph goes on using its memory."""
+    both = isinstance(live, torch.Tensor) and isinstance(value, torch.Tensor)
+    if not both or any(one.layout != torch.strided or pytree.is_wrapper(one) for one in (live, value)):
+        return False
+    if (live.shape, live.stride(), live.dtype) != (value.shape, value.stride(), value.dtype) or live.requires_grad:
+        return False
+    live.copy_(value.detach())
+    return True
 
 
 def misfit(stored: Any, live: Any) -> str:

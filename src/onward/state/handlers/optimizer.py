@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from onward.state import sharding
 from onward.state.edits import Edit, carry_into_group
 from onward.state.handlers import wrapped_optimizers
-from onward.state.handlers.base import EditableHandler, misfit, restore_gradient
+from onward.state.handlers.base import EditableHandler, copy_into, misfit, restore_gradient
 from onward.state.serialization import revive
 from onward.state.third_party import Packer, has_code
 from onward.utils import digests, pytree
@@ -264,7 +264,11 @@ class OptimizerHandler(EditableHandler):
             for name, stored in notes["loose"].items():
                 if name in self.loose and not misfit(stored, self.loose[name]):
                     self.loose[name].copy_(sharding.laid_out_like(stored, self.loose[name]))
+        captured = self._state_that_a_graph_may_use()
         self._load(state, notes)
+        for parameter, earlier in captured.items():
+            loaded = self.stepped.state.get(parameter, {})
+            loaded.update({key: one for key, one in earlier.items() if copy_into(one, loaded.get(key))})
         self.return_to(notes["mark"], [], entering=entering)  # loading has overwritten the script's edits
         for name, parameter in self._parameters.items():
             if name in self.declared:
@@ -273,6 +277,13 @@ class OptimizerHandler(EditableHandler):
         if self.stepped is not self.target:  # a prepared scheduler asks this before it steps
             vars(self.target)["_is_overflow"] = notes.get("overflowed", False)
         vars(self.stepped)["_opt_called"] = True  # else a scheduler warns that it was stepped before its optimizer
+
+    def _state_that_a_graph_may_use(self) -> dict[torch.Tensor, dict[str, Any]]:
+        """Returns the state that must stay where it is. Any other is freed before its copy arrives."""
+        optimizer = self.stepped
+        always = isinstance(optimizer, torch.optim.SGD)  # it can be captured, and has no such option
+        held = (one for group in optimizer.param_groups if group.get("capturable", always) for one in group["params"])
+        return {one: dict(optimizer.state[one]) for one in held if one in optimizer.state}
 
     def _load(self, state: Any, notes: dict[str, Any]) -> None:
         optimizer, stock = self.target, wrapped_optimizers.is_stock(self.target)

@@ -1,0 +1,96 @@
+"""The accelerator's devices, under names that still fit when a run moves to other ones, and the errors they raise.
+
+"cuda" is the device of the first tracked tensor, and "cuda 1" the next that holds one. The current device and all the
+others follow, so a model may move from `cuda:1` to `cuda:0`, and one rank may take another's place.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+import torch
+
+_OUT_OF_MEMORY = ("out of memory", "DefaultCPUAllocator", "Invalid buffer size", "_STATUS_ALLOC_FAILED")
+_RUINED_DEVICE = (
+    "CUDA error",
+    "HIP error",
+    "device-side assert",
+    "illegal memory access",
+    "CUBLAS_STATUS_EXECUTION_FAILED",
+    "CUDNN_STATUS_EXECUTION_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR",
+    "uncorrectable ECC",
+    "NCCL error",
+    "NCCL communicator was aborted",
+)
+
+_tracked: list[torch.device] = []
+
+
+def note(tensors: Iterable[torch.Tensor]) -> None:
+    """Takes the devices of the tracked tensors."""
+    accelerator = torch.accelerator.current_accelerator()
+    _tracked[:] = dict.fromkeys(one.device for one in tensors if accelerator and one.device.type == accelerator.type)
+
+
+def holding_the_model() -> list[torch.device]:
+    return list(_tracked)
+
+
+def _by_name(kind: str) -> dict[str, torch.device]:
+    indices = [torch.accelerator.current_device_index(), *range(torch.accelerator.device_count())]
+    found = dict.fromkeys([*_tracked, *(torch.device(kind, index) for index in indices)])
+    return {f"{kind} {number}" if number else kind: device for number, device in enumerate(found)}
+
+
+def in_use() -> dict[str, torch.device]:
+    """Returns them by name. There are none until the script has started the accelerator, as asking would."""
+    if (accelerator := torch.accelerator.current_accelerator()) is None:
+        return {}
+    started = _tracked or getattr(torch.get_device_module(accelerator), "is_initialized", bool)()
+    return _by_name(accelerator.type) if started else {}
+
+
+def name_of(device: torch.device) -> str:
+    if _tracked[:1] == [device]:
+        return device.type
+    return next((name for name, one in in_use().items() if one == device), device.type)
+
+
+def named(name: str) -> torch.device | None:
+    """Returns the device of that name, if this machine has it."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type != name.partition(" ")[0]:
+        return None
+    return _by_name(accelerator.type).get(name)
+
+
+def model_name(device: torch.device) -> str:
+    describe = getattr(torch.get_device_module(device), "get_device_name", None)
+    return str(describe(device)) if describe else device.type
+
+
+def make_deterministic() -> None:
+    """Allows only kernels that give the same bits each time. An operation that has none raises an error."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False  # it picks kernels by their timing
+
+
+def are_deterministic() -> bool:
+    strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    return strict and not torch.backends.cudnn.benchmark
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(mark in str(error) for mark in _OUT_OF_MEMORY)
+
+
+def ruins_device(error: BaseException) -> bool:
+    """Tells whether the device can be neither examined nor saved from after this error."""
+    if not isinstance(error, RuntimeError) or is_out_of_memory(error):
+        return False
+    return isinstance(error, torch.AcceleratorError) or any(mark in str(error) for mark in _RUINED_DEVICE)

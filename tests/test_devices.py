@@ -1,0 +1,155 @@
+"""The code for accelerators, on a simulated one."""
+
+import hashlib
+import os
+import sys
+
+import pytest
+import simulated_device
+import torch
+from processes import Forked, cli, die, first_time
+from simulated_device import state as simulated
+from torch import nn
+from torch.utils.data import DataLoader
+from training import assert_equal, events, quarantined, status
+
+import onward
+from onward.data import worker_pool
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+class Network(nn.Module):
+    """Its halves may be on two devices."""
+
+    def __init__(self, first, second):
+        super().__init__()
+        self.first, self.second = first, second
+        self.body = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.3)).to(first)
+        self.head = nn.Sequential(nn.Dropout(0.3), nn.Linear(8, 1)).to(second)
+
+    def forward(self, points):
+        return self.head(self.body(points.to(self.first)).to(self.second)).square().mean()
+
+
+def _train(directory, first, second, trouble=None, *, deterministic=True):
+    simulated_device.install()
+    onward.seed(0, deterministic=deterministic)
+    model, trouble = Network(first, second), trouble or {}
+    optimizer, state = torch.optim.Adam(model.parameters()), onward.State(total=torch.zeros(2, device=second))
+
+    def loss_fn(batch):
+        loss = model(batch)
+        kind = trouble.get(run.position.step)
+        kind = kind if kind and first_time(f"{kind} {run.position.step}") else None
+        if kind == "kill":
+            die()
+        if kind == "spoil":
+            model.head[1].bias.data.fill_(torch.nan)
+        simulated.ruined = kind == "ruin"
+        return loss * torch.nan if kind == "nan" else loss
+
+    with onward.Run(directory, {"model": model, "optimizer": optimizer, "state": state}, every=2) as run:
+        for batch in run.steps(lambda _: torch.randn(4, 3), 10):
+            run.step(loss_fn, batch, clip=0.1)
+            state.total = state.total + model.head[1].bias.detach()
+
+
+@pytest.mark.parametrize("places", [("sim:1", "sim:1"), ("sim:1", "sim:0"), ("cpu", "sim:1")], ids=str)
+def test_a_model_on_any_devices_survives_with_the_same_bits(places):
+    Forked(_train, "calm", *places).ok()
+    trouble = {2: "nan", 3: "kill", 5: "ruin", 7: "spoil"}
+    assert [Forked(_train, "run", *places, trouble).wait().code for _ in range(3)] == [-9, 1, 0]
+    assert_equal(onward.load("run"), onward.load("calm"))
+    assert [one["kind"] for one in events("run", "crashed")] == ["device"] and len(events("run", "rolled_back")) == 1
+    assert not status("run")["inexact"] and not quarantined("run") and not events("run", "notice")
+
+
+def test_a_run_may_move_to_another_device():
+    Forked(_train, "calm", "sim:0", "sim:0").ok()
+    Forked(_train, "run", "sim:1", "sim:1", {5: "kill"}).wait()
+    Forked(_train, "run", "sim:0", "sim:0").ok()
+    assert_equal(onward.load("run"), onward.load("calm"))
+
+
+def test_a_run_says_at_its_start_that_its_kernels_are_not_deterministic(monkeypatch):
+    assert "Deterministic kernels are off" in Forked(_train, "run", "sim:0", "sim:0", deterministic=False).ok().err
+    monkeypatch.setenv("ONWARD_DETERMINISTIC", "1")
+    assert not Forked(_train, "other", "sim:0", "sim:0", deterministic=False).ok().err
+
+
+def test_onward_run_passes_the_switch_on():
+    code = "import os; print(os.environ['ONWARD_DETERMINISTIC'], os.environ['CUBLAS_WORKSPACE_CONFIG'])"
+    assert cli("run", "--deterministic", "--", sys.executable, "-c", code).ok().out == "1 :4096:8\n"
+
+
+def _count_reads(scaled):
+    simulated_device.install()
+    model, reads = Network("sim:1", "sim:1"), []
+    optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("sim", 8.0, enabled=scaled)
+    with onward.Run("run", {"model": model, "optimizer": optimizer, "scaler": scaler}, every=100) as run:
+        for batch in run.steps(lambda _: torch.randn(4, 3), 20):
+            run.log(loss=run.step(model, batch, clip=0.1).loss)
+            reads.append(simulated.reads)
+    assert reads[-1] - reads[9] == 10
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_healthy_step_reads_from_the_device_once(scaled):
+    Forked(_count_reads, scaled).ok()
+
+
+def _pin_on_a_ruined_device(workers):
+    simulated_device.install()
+    worker_pool.pin_memory = lambda batch: simulated_device.check() or batch
+    with onward.Run("run", {"weight": torch.zeros(1)}) as run:
+        for _ in run.batches(DataLoader(torch.zeros(99, 1), num_workers=workers, pin_memory=True)):
+            simulated.ruined = True
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_ruined_device_that_shows_while_pinning_is_no_outage(workers):
+    assert "device-side assert" in Forked(_pin_on_a_ruined_device, workers).wait(30).err
+    assert [one["event"] for one in events("run") if one["event"] != "saved"] == ["started", "crashed"]
+    assert events("run", "crashed")[0]["kind"] == "device"
+
+
+@pytest.mark.parametrize("kind", ["Adam", "SGD"])
+def test_a_rollback_keeps_the_memory_that_a_captured_graph_uses(kind):
+    model = nn.Linear(3, 1)
+    optimizer = getattr(torch.optim, kind)(
+        model.parameters(), **{"momentum": 0.9} if kind == "SGD" else {"fused": True}
+    )
+    optimizer.param_groups[0]["capturable" if kind == "Adam" else "unused"] = True
+    addresses, values = set(), {}
+    with onward.Run("run", {"model": model, "optimizer": optimizer}, every=2) as run:
+        for batch in run.steps(lambda _: torch.randn(4, 3), 8):
+            optimizer.zero_grad(set_to_none=False)
+            model(batch).sum().backward()
+            optimizer.step()
+            held = [model.weight.grad, *optimizer.state[model.weight].values()]
+            addresses.add(tuple(one.data_ptr() for one in held))
+            assert_equal(values.setdefault(run.position.step, [one.clone() for one in held]), held)
+            if run.position.step == 5 and first_time("spoilt"):
+                kept = held  # noqa: F841 (so that no new tensor can get the same address)
+                model.bias.data.fill_(torch.nan)
+    assert len(events("run", "rolled_back")) == 1 and len(addresses) == 1
+
+
+def spin():
+    simulated_device.install()
+    model = Network("sim:0", "sim:0")
+    with onward.Run("run", {"model": model, "optimizer": torch.optim.SGD(model.parameters())}) as run:
+        for batch in run.steps(lambda _: torch.randn(4, 3), 3):
+            run.step(model, batch)
+            if run.position.step == 1 and first_time("hung"):
+                simulated.busy = True
+                hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)  # it spins without the GIL
+
+
+@pytest.mark.slow
+def test_a_wait_for_the_device_that_spins_is_a_hang(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    script = "import test_devices; test_devices.spin()"
+    cli("run", "--hang-timeout", "4", "--", sys.executable, "-c", script).ok()
+    assert [one["cause"] for one in events("run", "crashed")] == ["hang"]
