@@ -12,16 +12,16 @@ import onward
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device")
 
 
-def _train(directory, steps, every, syncs=None):
-    onward.seed(0)
-    model = make_model(200_000).cuda()
+def _train(directory, steps, every, syncs=None, device="cuda"):
+    onward.seed(0, deterministic=True)
+    model = make_model(200_000).to(device)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     with onward.Run(directory, {"model": model, "optimizer": optimizer}, every=every, keep=9) as run:
         for batch in run.steps(lambda _: torch.randn(8, 6), steps):
             with warnings.catch_warnings(record=True) as waits:
                 warnings.simplefilter("always")
                 torch.cuda.set_sync_debug_mode("warn")
-                run.step(lambda one: model(one.cuda(non_blocking=True)).square().mean(), batch, clip=0.1)
+                run.step(lambda one: model(one.to(device, non_blocking=True)).square().mean(), batch, clip=0.1)
                 torch.cuda.set_sync_debug_mode("default")
             if syncs and run.position.step > 3:
                 assert sum("synchronizing" in str(one.message) for one in waits) == syncs
@@ -31,8 +31,9 @@ def test_a_healthy_step_waits_for_the_device_once(tmp_path):
     Forked(_train, tmp_path, 8, "auto", syncs=1).ok()
 
 
-def test_a_snapshot_is_not_touched_by_the_steps_after_it_and_resumes_exactly(tmp_path):
+@pytest.mark.parametrize("index", range(min(2, torch.cuda.device_count())))
+def test_a_snapshot_is_not_touched_by_the_steps_after_it_and_resumes_exactly(tmp_path, index):
     Forked(_train, tmp_path / "whole", 6, 1).ok()
     for steps in (3, 6):
-        Forked(_train, tmp_path / "parts", steps, "auto").ok()
+        Forked(_train, tmp_path / "parts", steps, "auto", device=f"cuda:{index}").ok()
         assert_equal(dict(onward.load(tmp_path / "parts")), dict(onward.load(tmp_path / "whole", steps)))

@@ -135,7 +135,7 @@ def lines_of(page):
 
 
 def _is_a_plain_command(line):
-    return line.startswith("onward ") and " -- " not in line
+    return line.startswith("onward ") and " -- " not in line and "selftest" not in line
 
 
 @pytest.mark.parametrize("page", [name for name in PAGES if any(map(_is_a_plain_command, lines_of(name)))])
@@ -226,6 +226,10 @@ def demonstrated(line):
         assert phrase in shown
 
 
+def self_tested(line):
+    assert "Every check that was tried holds." in shell(f"{line} --no-compile")
+
+
 def a_few_tests(line):
     assert " passed" in make(line, "PYTEST_ADDOPTS=-p no:cacheprovider tests/test_supervisor_decisions.py")
 
@@ -243,6 +247,8 @@ SHELL_LINES = {
     "onward drill -- python train.py": drilled,
     "onward run --dir runs/mine -- python finetune.py": attached,
     "onward drill -- python finetune.py": attached,
+    "onward run --deterministic": supervised,
+    "onward selftest": self_tested,
     "onward run --nproc": on_ranks,
     "torchrun": on_ranks,
     "ONWARD_REPLAY": replayed,
@@ -258,7 +264,11 @@ def slow_if(condition, value):
 
 
 @pytest.mark.parametrize(
-    "line", [slow_if(re.search("soak|drill.*finetune", one), one) for one in sorted(OTHER_LINES - {"make benchmarks"})]
+    "line",
+    [
+        slow_if(re.search("soak|selftest|drill.*finetune", one), one)
+        for one in sorted(OTHER_LINES - {"make benchmarks"})
+    ],
 )
 def test_the_other_lines(line):
     (check,) = [check for beginning, check in SHELL_LINES.items() if line.startswith(beginning)]

@@ -195,6 +195,9 @@ class Run:
         self._driver.log(values)
 
     def save(self) -> None:
-        """Asks for a checkpoint at the next safe point, which is between two batches or two epochs."""
+        """Asks for a checkpoint at the next safe point, which is between two batches or two epochs.
+
+        Several ranks may take it one step later, if their steps are short.
+        """
         if (session := self._driver.session).pending is None:
             session.request_save(SaveReason.REQUESTED)

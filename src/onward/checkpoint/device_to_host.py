@@ -10,17 +10,18 @@ from typing import Any
 import torch
 
 _PORTABLE = 1
-_pinned_by: dict[tuple[int, int], int] = {}
+_pinned_by: dict[tuple[int, int], torch.device] = {}
 """The device, by process and address: CUDA does not survive a fork."""
 
 
-def pin(address: int, size: int) -> bool:
+def pin(address: int, size: int, device: torch.device) -> bool:
     """Pins host memory. torch's own pinned memory comes in powers of two, which may double the snapshot's size."""
-    if int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)) == 0:
-        _pinned_by[os.getpid(), address] = torch.cuda.current_device()
-        return True
+    with torch.cuda.device(device):  # or this would start the first GPU, which another job may fill
+        if int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)) == 0:
+            _pinned_by[os.getpid(), address] = device
+            return True
     with suppress(RuntimeError):  # the next kernel launch reports the error, and so clears it
-        torch.ones(1, device="cuda")
+        torch.ones(1, device=device)
     return False
 
 

@@ -23,6 +23,7 @@ from onward.state import rng
 from onward.state.serialization import Decoder
 from onward.utils import units
 from onward.utils.log import say
+from onward.utils.memory import collector_paused
 
 OPEN_RUNS: dict[str, Callable[[str | int], Callable[[int], None]]] = {}
 """For each folder that this process trains into, a function that finishes its saves before it is read."""
@@ -37,6 +38,7 @@ class LoadedCheckpoint:
     state: dict[str, Any]
 
 
+@collector_paused()
 def read(path: Path, *, rank: int = 0, world: int | None = None) -> LoadedCheckpoint:
     """Reads the state that `rank` of `world` restores, or with no `world` whole CPU copies of rank 0's."""
     manifest = checkpoint_index.read_manifest(path)

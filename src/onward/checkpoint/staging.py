@@ -19,7 +19,7 @@ _WORTH_KEEPING = 1 << 22
 
 
 class _Block:
-    def __init__(self, size: int, *, pinned: bool) -> None:
+    def __init__(self, size: int, gpu: torch.device | None) -> None:
         self.memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         if sys.platform == "linux":
             # Shared with a forked loader worker, each page would be copied before the next snapshot could fill it,
@@ -27,7 +27,7 @@ class _Block:
             with suppress(OSError):
                 self.memory.madvise(_MADV_WIPEONFORK)
         self._address = np.frombuffer(self.memory, np.uint8).ctypes.data
-        self.pinned = pinned and pin(self._address, size)
+        self.pinned = gpu is not None and pin(self._address, size, gpu)
 
     def __del__(self) -> None:
         if getattr(self, "pinned", False):
@@ -49,7 +49,8 @@ class Staging:
     def copy(self, contents: Contents) -> Contents:
         """Returns the same bytes, whatever happens to the tensors afterwards."""
         tensors = contents.tensors
-        whole = self._lend(sum(tensor.nbytes for tensor in tensors), pinned=any(one.is_cuda for one in tensors))
+        gpu = next((one.device for one in tensors if one.is_cuda), None)
+        whole = self._lend(sum(tensor.nbytes for tensor in tensors), gpu)
         pieces = whole.split([tensor.nbytes for tensor in tensors]) if tensors else ()
         pairs = [(piece.view(one.dtype).view(one.shape), one) for piece, one in zip(pieces, tensors, strict=True)]
         for place, tensor in pairs:
@@ -58,7 +59,7 @@ class Staging:
         wait = self._device_to_host.start([pair for pair in pairs if pair[1].is_cuda])
         return Contents(contents.head, [whole] if tensors else [], wait)
 
-    def _lend(self, size: int, *, pinned: bool) -> torch.Tensor:
+    def _lend(self, size: int, gpu: torch.device | None) -> torch.Tensor:
         if size < _WORTH_KEEPING:
             return torch.empty(size, dtype=torch.uint8, device="cpu")
         self._device_to_host.finish()  # of a snapshot that was dropped unwritten
@@ -66,7 +67,7 @@ class Staging:
         if block is None or not size <= len(block.memory) <= 1.1 * size + _WORTH_KEEPING:
             del block
             try:
-                block = _Block(size + _WORTH_KEEPING // 2, pinned=pinned)  # the run's own state varies a little
+                block = _Block(size + _WORTH_KEEPING // 2, gpu)  # the run's own state varies a little
             except OSError as error:
                 raise MemoryError(f"no room for a snapshot of {size:,} bytes: {error.strerror}") from None
         array = np.frombuffer(block.memory, np.uint8, size)

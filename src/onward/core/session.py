@@ -36,6 +36,7 @@ from onward.rundir.heartbeat import Activity
 from onward.rundir.rollback_log import Divergence
 from onward.state.serialization import revive
 from onward.utils import pytree, units
+from onward.utils.memory import collector_paused
 
 _LONG_STEP = 0.5
 """After a step of so many seconds a vote costs nothing, and a signal should not have to wait for another."""
@@ -417,6 +418,7 @@ class Session:
         self._journal.seconds["saving"] += time.monotonic() - asked
         self._heartbeat.beat(Activity.BODY if not resumable and self.position.part is not None else Activity.OUTSIDE)
 
+    @collector_paused()
     def snapshot(self, reason: SaveReason, *, resumable: bool = True, live: bool = False) -> Snapshot:
         """Returns the whole state, copied or with `live` only referred to, for `submit`."""
         context, position = self.context, self.position

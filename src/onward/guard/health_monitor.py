@@ -13,6 +13,7 @@ from onward.errors import Halt
 from onward.guard.loss_stats import LossStats
 from onward.rundir.rollback_log import Divergence
 from onward.utils import units
+from onward.utils.memory import collector_paused
 
 _SPIKES_APART = 100
 
@@ -104,6 +105,7 @@ class HealthMonitor:
         onset = self.loss_stats[call].onset(step if since is None else since)
         self._on_divergence(Divergence(step, min(self._comm.all_gather(onset)), what))
 
+    @collector_paused()
     def check_weights(self, step: int) -> bool:
         """Tells whether the weights are finite after `step` steps, and reports a divergence if not."""
         by_rank = self._comm.all_gather(self._tracked.flaws())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,18 @@ _ROOT = Path("/sys/fs/cgroup")
 # The limit, the usage, and what of the usage is cache that the kernel can drop.
 _V2 = ("memory.max", "memory.current", ("active_file", "inactive_file"))
 _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a block that makes many small objects, each few hundred of which would start a search of all others."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _counters(path: Path) -> dict[str, int]:
