@@ -210,6 +210,8 @@ def _lightning(case):
             self.history.append({name: float(value) for name, value in self.trainer.callback_metrics.items()})
 
         def configure_optimizers(self):
+            if case.workers:  # as for a one-cycle schedule; it opens the loader early
+                assert self.trainer.estimated_stepping_batches
             optimizer = torch.optim.Adam(self.parameters(), case.rate)
             return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)]
 

@@ -37,6 +37,9 @@ if sys.argv[1] != "transformers":
         def training_step(self, batch):
             return self.network(**batch)["loss"]
 
+        def validation_step(self, _):
+            self.log("val", -self.current_epoch, batch_size=1)
+
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), 0.01)
 
@@ -44,8 +47,9 @@ if sys.argv[1] != "transformers":
 def with_lightning(network, samples):
     (module := Module()).network = network
     ranks = {"strategy": sys.argv[2], "devices": 2} if sys.argv[2:] else {}
-    trainer = library.Trainer(max_epochs=3, accelerator="cpu", logger=False, enable_checkpointing=False, **ranks)
-    trainer.fit(module, torch.utils.data.DataLoader(samples, 4, shuffle=True))
+    options = {"logger": False, "enable_checkpointing": False, "callbacks": [library.callbacks.EarlyStopping("val")]}
+    trainer = library.Trainer(max_epochs=3, accelerator="cpu", **options, **ranks)
+    trainer.fit(module, *(torch.utils.data.DataLoader(samples, 4, shuffle=one) for one in (True, False)))
 
 
 def main():

@@ -25,8 +25,8 @@ def obstacle(trainer: Any, model: Any = None, *_: Any, **__: Any) -> str:
     """Returns why this training must run as it would alone, if it must."""
     if trainer.fast_dev_run:
         return "it is a fast_dev_run"
-    if any(is_a(one, "LearningRateFinder", "BatchSizeFinder") and one._early_exit for one in trainer.callbacks):
-        return "it is a trial of the Tuner"
+    if any(is_a(one, "LearningRateFinder", "BatchSizeFinder") for one in trainer.callbacks):
+        return "it searches for a learning rate or a batch size"
     if not hasattr(trainer.fit_loop, "on_iteration_done") or type(trainer.fit_loop).__name__ != "_FitLoop":
         return "its training loop is not one that Onward knows"
     if "dataloader_iter" in inspect.signature(getattr(model, "training_step", lambda: None)).parameters:

@@ -44,6 +44,12 @@ class LightningLoop:
         patches.wrap(trainer._checkpoint_connector, "restore_optimizers_and_schedulers", self._load_optimizers)
         patches.wrap(self._fit.epoch_loop.val_loop, "setup_data", self._progress.watch_validation)
         patches.callback(self._progress.workers.close)
+        self._own = [trainer, trainer.strategy, *trainer.loggers, *trainer.callbacks]
+        self._recorder = EpochRecorder([*self._own, trainer.lightning_module])
+        # `estimated_stepping_batches` opens the loader long before the loop runs.
+        patches.callback(self._recorder.close)
+        patches.wrap(progress.module_of(trainer, "loops.fit_loop"), "_select_data_fetcher", self._fetcher)
+        patches.wrap(self._fit, "setup_data", self._setup_data)
         patches.wrap(self._fit, "run", self._run)
 
     # Starting
@@ -84,14 +90,8 @@ class LightningLoop:
         load()
 
     def _run(self, run: Callable[[], None]) -> None:
-        trainer, fit = self._trainer, self._fit
-        self._own = [trainer, trainer.strategy, *trainer.loggers, *trainer.callbacks]
-        self._recorder = EpochRecorder([*self._own, trainer.lightning_module])
         with Patches() as self._running:
-            self._running.callback(self._recorder.close)
-            self._running.wrap(progress.module_of(trainer, "loops.fit_loop"), "_select_data_fetcher", self._fetcher)
-            self._running.wrap(fit, "setup_data", self._setup_data)
-            self._running.wrap(fit, "on_run_start", self._on_run_start)
+            self._running.wrap(self._fit, "on_run_start", self._on_run_start)
             while True:
                 try:
                     return run()
@@ -125,6 +125,7 @@ class LightningLoop:
         patches.wrap(self._fit, "on_run_end", self._on_run_end)
         patches.wrap(epoch, "on_run_start", self._open_epoch)
         patches.wrap(epoch, "advance", self._advance)
+        patches.wrap(epoch, "_should_check_val_fx", self._validates)
         if self._sharded:
             driver.leave_updates_to(self._sharded.library)
             patches.wrap(epoch.automatic_optimization, "run", self._step_unguarded)
@@ -235,6 +236,11 @@ class LightningLoop:
             raise
         if not self._fit._should_accumulate():
             driver.end_step()
+
+    def _validates(self, validates: Callable[..., bool], *given: Any) -> bool:
+        """An epoch that a drill cuts short still gets its validation, whose metrics a callback may need."""
+        is_cut = self._driver.session.callback.ends_epoch() and self._fit.epoch_loop._should_check_val_epoch()
+        return bool(is_cut or validates(*given))
 
     def _step_unguarded(self, step: Callable[..., Any], *given: Any, **named: Any) -> Any:
         if self._closures.loaded is None:
