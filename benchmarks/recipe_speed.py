@@ -138,7 +138,8 @@ def words(folder):
     arguments = ["word-lm", "train", write_text(folder, 400_000, 10_000), "--precision"]
     make = partial(language_model, 10_000, 200, 200, (21, 20), partial(torch.optim.SGD, lr=1))
     compare("word-lm", 15, 5, [*arguments, "single"], make, 6 * 2_640_000 * 400)
-    compare("word-lm, both in bfloat16", 15, 5, [*arguments, "bfloat16"], make, dtype=torch.bfloat16)
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():  # or torch's own LSTM fails
+        compare("word-lm, both in bfloat16", 15, 5, [*arguments, "bfloat16"], make, dtype=torch.bfloat16)
 
 
 def images(folder):

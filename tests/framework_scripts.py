@@ -11,6 +11,7 @@ import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import processes
@@ -132,15 +133,31 @@ class Network(torch.nn.Module):
         return {"loss": loss}
 
 
+class Averages:
+    """Copies of a layer, kept in each way that scripts keep them."""
+
+    def __init__(self):
+        layers = [torch.nn.Linear(5, 4).requires_grad_(False) for _ in range(4)]
+        self.plain, self.listed, self.inner = layers[0], {"all": [layers[1]]}, SimpleNamespace(layer=layers[2])
+        self.parameters = list(layers[3].parameters())
+
+    def update(self):
+        weights = [self.plain.weight, self.listed["all"][0].weight, self.inner.layer.weight, self.parameters[0]]
+        for weight in weights:
+            weight.data.lerp_(torch.rand(4, 5), 0.1)
+        return torch.stack(weights).sum()
+
+
 def _transformers(case):
     from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
     class Average(TrainerCallback):
         def __init__(self):
-            self.total = torch.zeros(())
+            self.total, self.averages = torch.zeros(()), Averages()
 
         def on_step_end(self, *_, model, **__):
-            self.total = 0.9 * self.total + torch.rand(()) + (0 if case.sharding else model.table.weight.data.sum())
+            self.total = 0.9 * self.total + self.averages.update()
+            self.total += 0 if case.sharding else model.table.weight.data.sum()
 
     options = {
         "per_device_train_batch_size": 4, "gradient_accumulation_steps": case.accumulate, "learning_rate": case.rate,
@@ -180,6 +197,7 @@ def _lightning(case):
         def __init__(self):
             super().__init__()
             self.network, self.mean, self.history = Network(case), torchmetrics.MeanMetric(), []
+            self.averages = Averages()
             self.automatic_optimization = not case.options.get("by_hand")
 
         def configure_model(self):
@@ -207,6 +225,7 @@ def _lightning(case):
             self.log("val", self.network(**batch)["loss"], sync_dist=True)
 
         def on_train_epoch_end(self):
+            self.history.append(float(self.averages.update()))
             self.history.append({name: float(value) for name, value in self.trainer.callback_metrics.items()})
 
         def configure_optimizers(self):

@@ -130,8 +130,8 @@ class AttachedState(TrainingState):
     def capture(self, position: LoopPosition) -> dict[str, Any]:
         if unstorable := watched.unstorable(self._tracked):
             message = (
-                f"Training has put an object that cannot be stored into {units.some(unstorable, 3)}, so a resume may "
-                "not be exact. Make that object before training begins, and change it in place."
+                f"No checkpoint can store what is in {units.some(unstorable, 3)}, so a resume may not be exact. If "
+                "training makes that object, make it before training begins instead, and change it in place."
             )
             self._context.journal.once(message, "warning", message, step=position.step)
         own = FrameworkState(

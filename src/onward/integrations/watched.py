@@ -8,22 +8,16 @@ import itertools
 import sys
 import types
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
-from onward.errors import UsageError
-from onward.state import serialization
-from onward.state.attribute_scan import SOURCES, attributes_of, closure_of, is_users_class, is_users_file, spell
+from onward.integrations import holdings
+from onward.integrations.holdings import Helpers as Helpers
+from onward.state.attribute_scan import attributes_of, closure_of, is_users_class, is_users_file, spell
 from onward.state.handlers.base import StateHandler
-from onward.state.handlers.scheduler import is_scheduler
-from onward.state.tracked import Tracked, is_accelerator
-
-Chosen = Callable[[str], bool]
-Helpers = dict[str, tuple[Any, Chosen]]
-"""By name: an object that takes part in training, and which of its attributes may be state."""
+from onward.state.tracked import Tracked
 
 
 def named(objects: Iterable[Any]) -> dict[str, Any]:
@@ -101,41 +95,6 @@ def _script_helpers(objects: Iterable[Any]) -> Helpers:
     return found | ({"closure": (enclosed, lambda _: True)} if vars(enclosed) else {})
 
 
-def _has_state(value: Any) -> bool:
-    if isinstance(value, (type, types.ModuleType, *SOURCES)) or is_accelerator(value):
-        return False
-    return all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
-
-
-def _held_by(helpers: Helpers, known: Sequence[Any]) -> dict[str, Any]:
-    """Returns the modules, optimizers and other objects with a state dict that helpers hold, such as an average."""
-    seen = {id(one) for one in known}
-    seen |= {id(part) for one in known if isinstance(one, nn.Module) for part in one.modules()}
-    weights = {id(p) for one in known if isinstance(one, nn.Module) for p in one.parameters()}
-    found = {}
-    for name, (helper, chosen) in helpers.items():
-        for key, value in list(attributes_of(helper).items()):
-            if id(value) in seen or not _has_state(value) or not chosen(key):
-                continue
-            inner = getattr(value, "optimizer", None) if isinstance(value, Optimizer) else None
-            own = {id(p) for p in value.parameters()} if isinstance(value, nn.Module) else set()
-            if id(inner) not in seen and not (own and own <= weights) and _can_be_stored(value):
-                found[f"{name}.{key}"] = value
-            seen.add(id(value))
-    return found
-
-
-def _can_be_stored(value: Any) -> bool:
-    if isinstance(value, Optimizer) or is_scheduler(value):
-        return True
-    try:
-        serialization.Encoder().encode((trial := Tracked({"it": value})).capture())
-    except (UsageError, TypeError, NotImplementedError):
-        return False
-    trial.close()
-    return True
-
-
 def track(core: Mapping[str, Any], helpers: Helpers, others: Sequence[Any], apart: Sequence[Any]) -> Tracked:
     """Returns all that a checkpoint must hold, besides the framework's progress and the place in the data.
 
@@ -149,13 +108,19 @@ def track(core: Mapping[str, Any], helpers: Helpers, others: Sequence[Any], apar
     layers = [part for one in known if isinstance(one, nn.Module) for part in one.modules()]
     helpers = helpers | _script_helpers([*layers, *(helper for helper, _ in helpers.values()), *others])
     owners = [helper for helper, _ in helpers.values()]
-    tracked = Tracked({**core, **_held_by(helpers, [*known, *apart, *owners])}, apart=[*apart, *owners])
+    unregistered = {
+        f"model.{name}".rstrip("."): (layer, _is_plain_attribute)
+        for name, layer in known[0].named_modules()
+        if is_users_class(type(layer))
+    }
+    held, left_out = holdings.held_by(helpers | unregistered, [*known, *apart, *owners])
+    tracked = Tracked({**core, **held}, apart=[*apart, *owners])
+    tracked.left_out = left_out
     for name, (helper, chosen) in helpers.items():
         tracked.watch_helper(name, helper, chosen)
     if isinstance(core["model"], StateHandler):  # the wrappers' own attributes are not the script's state
-        for name, layer in known[0].named_modules():
-            if is_users_class(type(layer)):
-                tracked.watch_helper(f"model.{name}".rstrip("."), layer, _is_plain_attribute)
+        for name, (layer, chosen) in unregistered.items():
+            tracked.watch_helper(name, layer, chosen)
     return tracked
 
 
@@ -165,9 +130,10 @@ def _is_plain_attribute(name: str) -> bool:
 
 def unstorable(tracked: Tracked) -> list[str]:
     """Returns the attributes that training has given an object which may hold state, and that cannot be stored."""
-    return [
+    stored = {id(one) for one in (*tracked.parameters().values(), *(one.target for one in tracked.handlers.values()))}
+    return tracked.left_out + [
         spell(name, route)
         for name, attributes in tracked.attributes.items()
         for route, value in attributes.unstorable().items()
-        if isinstance(value, Iterator) or _has_state(value) or is_users_class(type(value))
+        if isinstance(value, Iterator) or is_users_class(type(value)) or any(holdings.search(value, set(stored)))
     ]

@@ -153,6 +153,8 @@ class Tracked:
         self._known_weights = {name for name, _, _ in self._weights()}
         self.by_hand = True
         """Whether the loop has done without `run.step`, which clears the gradients before each use."""
+        self.left_out: list[str] = []
+        """What an attached script holds that has a state, and that no checkpoint can store."""
         self.lost: list[str] = []
         """Attributes that the last restore could not put back."""
 
