@@ -32,6 +32,7 @@ def with_trainer(network, samples):
 
 if sys.argv[1] != "transformers":
     library = importlib.import_module(sys.argv[1])
+    library = getattr(library, "pytorch", library)
 
     class Module(library.LightningModule):
         def training_step(self, batch):
