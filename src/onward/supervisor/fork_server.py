@@ -1,6 +1,6 @@
 """A spare process that has already imported torch. A restart forks from it.
 
-That makes the time from a crash to the next step about 0.03 of a cold start (benchmarks/recovery.py).
+That makes the time from a crash to the next step about 0.04 of a cold start (benchmarks/recovery.py).
 """
 
 from __future__ import annotations
