@@ -69,6 +69,7 @@ def test_sampling_options():
     assert run(*common, "--seed", 1).out == run("sample", "run_30.t7", *common[2:], "--seed", 1).out
 
 
+@pytest.mark.slow
 def test_the_reported_line_runs_as_typed_under_the_supervisor_and_survives_a_segfault():
     Path("book.txt").write_text(topics["types"][:11000])
     run("preprocess", "--input_txt", "book.txt", "--output_h5", "data/data.h5", "--output_json", "data/data.json")
@@ -121,6 +122,7 @@ def test_a_kill_and_a_larger_step_count_change_no_bit(model):
     assert_equal(onward.load("calm"), onward.load("run"))
 
 
+@pytest.mark.slow
 def test_two_ranks_train_what_one_does():
     train("book.txt", directory="one", steps=10)
     command = [sys.executable, "-m", "onward", "char-rnn", "train", "book.txt", "--dir", "two", "--max-steps", "10"]

@@ -56,7 +56,11 @@ def assert_same_weights(left, right):
 
 
 @KINDS
-@pytest.mark.parametrize("style", [{}, {"by_hand": True}, {"group": 2}], ids=["step", "by hand", "group"])
+@pytest.mark.parametrize(
+    "style",
+    [{}, pytest.param({"by_hand": True}, marks=pytest.mark.slow), {"group": 2}],
+    ids=["step", "by hand", "group"],
+)
 def test_killing_any_rank_resumes_bit_for_bit(fsdp, style):
     succeed("calm", fsdp=fsdp, every=1000, **style)
     plan = {"fsdp": fsdp, "kill": [[0, 1], [1, 3], [2, 5]], **style}

@@ -266,7 +266,7 @@ def slow_if(condition, value):
 @pytest.mark.parametrize(
     "line",
     [
-        slow_if(re.search("soak|selftest|drill.*finetune", one), one)
+        slow_if(re.search("soak|selftest|deterministic|drill.*finetune", one), one)
         for one in sorted(OTHER_LINES - {"make benchmarks"})
     ],
 )

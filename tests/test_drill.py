@@ -60,6 +60,7 @@ def test_the_examples_resume_exactly(monkeypatch, command):
     assert all(row.exact for row in rows), rows
 
 
+@pytest.mark.slow
 def test_fine_tuning_distilgpt2_resumes_exactly(monkeypatch, hub):
     hub("distilbert/distilgpt2")
     assert [row.exact for row in quickly(monkeypatch, EXAMPLES / "fine_tune.py", "4", steps=3)] == [True, True]

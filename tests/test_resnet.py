@@ -76,6 +76,7 @@ def test_schedules():
     assert (cifar.epochs, imagenet.epochs) == (164, 90)
 
 
+@pytest.mark.slow
 def test_a_messy_folder_trains_and_then_classifies_under_its_own_names():
     write_photos()
     Path("photos/empty").mkdir()
@@ -249,6 +250,7 @@ def test_torch7s_resizing_keeps_a_ramp_with_its_corners():
     assert len(crops) == 10 and crops[0, 4, :, 0].tolist() == pytest.approx(list(range(0, 201, 25)))
 
 
+@pytest.mark.slow
 def test_two_ranks_share_a_batch_resume_exactly_and_validate_the_saved_model():
     flags = ["train", write_cifar(), "--depth", 8, "--batch-size", 16, "--n-threads", 0, "--no-supervise"]
     result = run.on_two_ranks(*flags, "--dir", "calm", "--max-steps", 7)
@@ -269,6 +271,7 @@ def test_the_originals_other_precisions_train_and_classify(precision):
 COMPILED = "train cifar --depth 8 --batch-size 8 --n-threads 0 --precision single --no-supervise --compile"
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_trains_uncompiled(monkeypatch, tmp_path):
     write_cifar()
     monkeypatch.setenv("CXX", "no-such-compiler")

@@ -157,7 +157,7 @@ def test_a_bug_a_halt_and_a_usage_error_are_not_restarted(plan, code, said):
     assert said in err and "Restarting" not in err
 
 
-@pytest.mark.parametrize("hang", ["sleep", "spin"])
+@pytest.mark.parametrize("hang", ["sleep", pytest.param("spin", marks=pytest.mark.slow)])
 def test_a_hang_is_dumped_and_restarted_and_a_long_validation_is_not(hang):
     supervised("--hang-timeout", 2, *faulty(once={12: hang}, validation=3.5, pause=0.15, options={"workers": 1}))
     (crash,) = events("run", "crashed")
@@ -165,6 +165,7 @@ def test_a_hang_is_dumped_and_restarted_and_a_long_validation_is_not(hang):
     assert_like_a_calm_run()
 
 
+@pytest.mark.slow
 def test_a_leak_gets_a_save_and_a_clean_restart():
     supervised("--memory-limit", "1GB", *faulty(leak=20_000_000, pause=0.15, options={"epochs": 8, "every": 1000}))
     assert "leak" in events("run", "restarting")[0]["message"]
