@@ -202,22 +202,24 @@ class Undo:
 
     def magnitude(self, device: torch.device) -> torch.Tensor | None:
         """Returns one number that is finite if all the buffers are. It stays on the device."""
-        if not (buffers := list(self._checked().values())):
-            return None
-        return torch.stack([norm.to(device) for norm in torch._foreach_norm(buffers, 1)]).sum()
+        return _magnitude(buffers, device) if (buffers := list(self._checked().values())) else None
 
     def zero_if_finite(self, device: torch.device) -> torch.Tensor | float:
         """Returns 0 if all the buffers are finite, and else NaN. Unlike `magnitude`, it cannot overflow."""
         if not (buffers := list(self._checked().values())):
             return 0.0
         with torch.no_grad():
-            return torch.stack([one.to(device) for one in torch._foreach_norm(torch._foreach_mul(buffers, 0), 1)]).sum()
+            return _magnitude(list(torch._foreach_mul(buffers, 0)), device)
 
     def first_flaw(self) -> str:
         for name, buffer in self._checked().items():
             if flaw := flaw_of(buffer):
                 return f"makes the buffer {name} {flaw}"
         return ""
+
+
+def _magnitude(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    return torch.stack([norm.to(device) for norm in torch._foreach_norm(tensors, 1)]).sum()
 
 
 def _slots(layers: dict[str, nn.Module], kind: str) -> dict[str, Slot]:

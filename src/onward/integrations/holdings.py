@@ -61,7 +61,8 @@ def _parts(values: Iterable[Any]) -> set[int]:
 
 def held_by(helpers: Helpers, known: Sequence[Any]) -> tuple[dict[str, Any], list[str]]:
     """Returns by name what the helpers hold beside what is `known`, and the names of those that cannot be stored."""
-    seen, stored = {*map(id, known), *_parts(known)}, _parts(known)
+    stored = _parts(known)
+    seen = stored | set(map(id, known))
     found, unstorable = {}, []
     for name, (helper, chosen) in helpers.items():
         for key, attribute in [item for item in attributes_of(helper).items() if chosen(item[0])]:

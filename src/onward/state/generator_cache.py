@@ -1,4 +1,7 @@
-"""Reading the state of Python's and NumPy's global generators quickly, when it has not changed."""
+"""Reading the state of Python's and NumPy's global generators quickly, when it has not changed.
+
+It takes 11% off a tiny model's step (benchmarks/tricks.py).
+"""
 
 from __future__ import annotations
 
