@@ -149,6 +149,7 @@ class Verification:
         self._compare_rate()
         if name := self._difference("loss", "norm", "gradient"):
             self._judge(name, repeats)
+        self._write()
 
     def after_body(self, logged_loss: float | None, *, by_hand: bool) -> None:
         now = self._now

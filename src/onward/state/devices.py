@@ -79,8 +79,8 @@ def make_deterministic() -> None:
 
 
 def are_deterministic() -> bool:
-    strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
-    return strict and not torch.backends.cudnn.benchmark
+    """Counts `warn_only` too, which the recipes use: torch then names each operation that is not."""
+    return torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
 
 
 def is_out_of_memory(error: BaseException) -> bool:
