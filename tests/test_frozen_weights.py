@@ -102,3 +102,23 @@ def test_an_export_opens_with_from_pretrained():
     train("plain", 1)
     refused = cli("export", "plain", "folder")
     assert refused.code == 2 and "only for a transformers or PEFT model" in refused.err
+
+
+def test_a_quantised_base_is_stored_once_and_a_resume_is_exact():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    def script(directory, steps):
+        onward.seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(1500, 1500).requires_grad_(False), torch.nn.Linear(1500, 1))
+        quantize_(model[0], Int8WeightOnlyConfig())
+        optimizer = torch.optim.Adam(model[1].parameters())
+        with onward.Run(directory, {"model": model, "optimizer": optimizer}, every=1, progress=False) as run:
+            for batch in run.steps(lambda _: torch.randn(2, 1500), steps):
+                run.step(lambda points: model(points).square().mean(), batch)
+        return model[1].state_dict()
+
+    script("run", 3)
+    assert_equal(script("run", 6), script("calm", 6))
+    (file,) = frozen_files("run")
+    assert file.stat().st_size > 1500**2
+    assert all(one["bytes"] < 1500**2 / 10 for one in events("run", "saved")[1:])

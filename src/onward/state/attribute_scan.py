@@ -143,6 +143,8 @@ def describe(value: Any) -> str:
         held = [*(value.__defaults__ or ()), *closure_of(value).values()]
         constants = [one for one in [*value.__code__.co_consts, *held] if isinstance(one, pytree.SCALARS)]
         return f"{value.__qualname__} {digests.of([value.__code__.co_names, constants])[:8]}"
+    if isinstance(value, types.MethodType) and not hasattr(value, "__name__"):  # torchao binds a partial
+        return describe(value.__func__)
     if isinstance(value, types.BuiltinFunctionType | types.MethodType):
         return str(value.__name__)
     sized = type(value) in _CONTAINERS or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim)
