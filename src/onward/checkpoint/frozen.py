@@ -47,9 +47,10 @@ class FrozenFile:
             return (checkpoint_dir / FROZEN / self.name).stat().st_size == self.entry["bytes"]
         return False
 
-    def write(self, checkpoint_dir: Path, progress: Callable[[], None] = lambda: None) -> None:
-        (folder := checkpoint_dir / FROZEN).mkdir(exist_ok=True)
-        draft = folder / f"{checkpoint_index.PARTIAL}{self.name}"
+    def write(self, checkpoint: Path, progress: Callable[[], None] = lambda: None) -> None:
+        """Writes it beside a checkpoint's folder, in which it is drafted."""
+        (folder := checkpoint.parent / FROZEN).mkdir(exist_ok=True)
+        draft = checkpoint / f"{checkpoint_index.PARTIAL}{os.getpid()}-{self.name}"
         try:
             if tensor_file.write_synced(draft, self.contents, progress) != self.entry:
                 raise OSError(errno.EIO, "The frozen weights changed while they were being written")
@@ -57,7 +58,7 @@ class FrozenFile:
         finally:
             draft.unlink(missing_ok=True)
         sync_folder(folder)
-        sync_folder(checkpoint_dir)
+        sync_folder(checkpoint.parent)
 
 
 class FrozenWeights:
@@ -86,16 +87,3 @@ class FrozenWeights:
                 return self.among(encoder)
             self._name = file.name
         return file
-
-
-def remove_unused(checkpoint_dir: Path) -> None:
-    """Deletes the files that no checkpoint beside them lists."""
-    if not (folder := checkpoint_dir / FROZEN).is_dir():
-        return
-    used: set[str] = set()
-    for path in checkpoint_dir.glob("*step-*"):
-        with suppress(checkpoint_index.Damaged):
-            used |= checkpoint_index.read_manifest(path).frozen.keys()
-    for name in set(os.listdir(folder)) - used:
-        if not any(name.endswith(f"-{one}") for one in used):  # which is being fetched from the mirror
-            (folder / name).unlink()

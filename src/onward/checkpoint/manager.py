@@ -112,7 +112,7 @@ class CheckpointManager:
                     try:
                         checkpoint_index.verify_file(path, manifest, file.name)
                     except Damaged as damage:
-                        file.write(path.parent)
+                        file.write(path)
                         mended.add(path.parent)
                         message = (
                             f"The frozen weights were damaged ({damage}), and are written again from the script's."

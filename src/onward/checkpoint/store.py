@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onward.checkpoint import frozen, tensor_file
+from onward.checkpoint import tensor_file
 from onward.checkpoint.snapshot import Snapshot
 from onward.distributed.comm import Communicator
 from onward.rundir import checkpoint_index, retention
@@ -79,9 +79,7 @@ def publish(
         return next(filter(None, comm.all_gather(failure)), None)
 
     def prepare() -> None:
-        make_folder(checkpoint_dir)
-        shutil.rmtree(partial, ignore_errors=True)
-        os.makedirs(partial, exist_ok=True)
+        checkpoint_index.make_draft(checkpoint_dir / name)
 
     def write() -> None:
         if not comm.leads:  # NFS may remember that the folder was not there, until this client tries to make it
@@ -89,7 +87,7 @@ def publish(
                 with suppress(OSError):
                     os.mkdir(folder)
         if snapshot.frozen is not None and not snapshot.frozen.is_in(checkpoint_dir):
-            snapshot.frozen.write(checkpoint_dir, progress)
+            snapshot.frozen.write(partial, progress)
         for file, data in snapshot.files.items():
             files[file] = tensor_file.write_synced(partial / file, data, progress)
 
@@ -115,7 +113,9 @@ def publish(
             failure = on_all_ranks(commit, wanted=comm.leads and not comm.is_main)
         failure = failure or on_all_ranks(commit, wanted=comm.is_main)
     if failure is not None and comm.leads:
-        shutil.rmtree(partial, ignore_errors=True)
+        checkpoint_index.remove(partial)
+        with suppress(OSError):
+            partial.rmdir()  # the disk had no room for its mark
     return failure
 
 
@@ -136,6 +136,7 @@ class Store:
         self._comm = comm
         self._spare_root = spare
         self._held: dict[Path, Retained] = {}
+        self._shared = checkpoint_index.SharedFiles()
         self._deleted_in_vain = False
         self._progress, self._uploading = progress, uploading
 
@@ -206,7 +207,10 @@ class Store:
             serials = [one.serial for one in checkpoint_index.find(self._folder) if one.step == step]
         with suppress(OSError):
             checkpoint_dirs += filter(None, [self.spare_dir()])
-        return max(serials, default=-1) + 1, checkpoint_dirs
+        serial = max(serials, default=-1) + 1
+        while any(checkpoint_index.is_taken(one / checkpoint_index.name_for(step, serial)) for one in checkpoint_dirs):
+            serial += 1
+        return serial, checkpoint_dirs
 
     def _inventory(self) -> list[tuple[Checkpoint, Retained]]:
         own = self._folder.own_checkpoint_dirs()
@@ -216,9 +220,10 @@ class Store:
             with suppress(Damaged):
                 held = self._held.get(checkpoint.path)
                 # Milestones are never deleted, so reading thousands of them again at each save would be waste.
-                known[checkpoint.path] = (
-                    held if held and held.milestone else Retained.of(checkpoint_index.read_manifest(checkpoint.path))
-                )
+                if not (held and held.milestone):
+                    self._shared.note(manifest := checkpoint_index.read_manifest(checkpoint.path))
+                    held = Retained.of(manifest)
+                known[checkpoint.path] = held
         self._held = known
         return [(checkpoint, known[checkpoint.path]) for checkpoint in found if checkpoint.path in known]
 
@@ -231,7 +236,7 @@ class Store:
                 if (path := inventory[index][0].path).name not in self._uploading():
                     checkpoint_index.remove(path)
             for checkpoint_dir in self._folder.own_checkpoint_dirs():
-                frozen.remove_unused(checkpoint_dir)
+                self._shared.remove_unused(checkpoint_dir)
 
     def _make_room(self, checkpoint_dir: Path, error: OSError, need: int) -> list[str]:
         """Deletes as few checkpoints as should do, and returns their names.
@@ -245,9 +250,7 @@ class Store:
             while inventory and not self._is_whole(inventory[-1]):  # never trade a whole one for a rotten one
                 inventory.pop()
             safe = retention.pinned([held for _, held in inventory])
-            victims = [
-                path for prefix in checkpoint_index.SET_ASIDE for path in sorted(checkpoint_dir.glob(prefix + "*"))
-            ] + [
+            victims = checkpoint_index.with_prefix(checkpoint_dir, *checkpoint_index.SET_ASIDE) + [
                 checkpoint.path
                 for index, (checkpoint, _) in enumerate(inventory)
                 if index not in safe and checkpoint.path.parent.resolve() == checkpoint_dir.resolve()

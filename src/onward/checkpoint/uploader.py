@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from onward.checkpoint.save_policy import retry_delay
@@ -16,8 +17,10 @@ from onward.mirror.storage import MirrorError, Missing
 from onward.mirror.writer import MirrorWriter, Order, carry_out
 from onward.rundir import checkpoint_index
 from onward.rundir.checkpoint_index import Damaged
+from onward.rundir.filesystem import absent_mount
 from onward.rundir.journal import Journal
 from onward.rundir.jsonl import Record
+from onward.rundir.metrics import Metrics
 from onward.rundir.mirror_state import MirrorState
 
 PERIOD = 60.0
@@ -53,6 +56,7 @@ class Uploader:
         """The most seconds that a round of uploads has taken."""
         self.failure = self.halt = ""
         """Why the last round failed; and why the run must not go on."""
+        self._is_new = False
         if unreadable is not None:
             self._failed(unreadable)
         elif mirror.index is None:
@@ -60,12 +64,21 @@ class Uploader:
 
     def _prove_it_exists(self) -> None:
         """Writes the claim now, since a bucket with a mistyped name lists as an empty one does."""
+        url = self._mirror.url
         try:
             self._writer.claim()
+            self._is_new = True
         except Missing as error:
-            if not checkpoint_index.find(self._mirror.folder):
+            if checkpoint_index.find(self._mirror.folder):
+                self._failed(error)
+            elif url.startswith("file://"):
                 raise UsageError(
-                    f"The mirror {self._mirror.url} does not exist ({error}). Check the URL, or create the bucket."
+                    f"The mirror {url} cannot be made, since {absent_mount(Path(url.removeprefix('file://'))) or error}. "
+                    "Mount its disk, or check the URL. For a new mirror, make the folder that is to hold it."
+                ) from None
+            else:
+                raise UsageError(
+                    f"The mirror {url} does not exist ({error}). Check the URL, or create the bucket."
                 ) from None
         except MirrorError as error:
             self._failed(error)
@@ -79,7 +92,12 @@ class Uploader:
         """The newest step that the mirror is known to hold."""
         return MirrorState.read(self._mirror.folder).step
 
-    def start(self) -> None:
+    def start(self, metrics: Metrics) -> None:
+        folder = self._mirror.folder
+        self._writer.prepend = {folder.journal.name: self._journal.prepend, folder.metrics.name: metrics.prepend}
+        if self._is_new:
+            then = "this folder's run is copied there" if checkpoint_index.find(folder) else "the run begins at step 0"
+            self._journal.record("notice", f"The mirror {self._mirror.url} is new: it holds no run yet, so {then}.")
         self._journal.listeners.append(self._hear)
         self.request()
         self._thread.start()

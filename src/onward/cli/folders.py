@@ -95,10 +95,14 @@ def _prune(folder: Folder, keep: int) -> None:
         surplus = [whole[index] for index in retention.surplus(held, keep)]
         own = [one.absolute() for one in folder.own_checkpoint_dirs()]
         paths = [Path(row["path"]) for row in rows if row["damage"] or row in surplus]
+        shared = checkpoint_index.SharedFiles()
+        for _, manifest in checkpoint_index.readable(folder):
+            shared.note(manifest)
         for path in (doomed := [path for path in paths if path.parent in own]):
             checkpoint_index.remove(path)
         for one in own:
             checkpoint_index.sweep(one, *checkpoint_index.SET_ASIDE, checkpoint_index.PARTIAL, checkpoint_index.TRASH)
+            shared.remove_unused(one)
         say(f"Removed {units.count(len(doomed), 'checkpoint')}.")
 
 

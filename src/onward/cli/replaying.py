@@ -12,7 +12,7 @@ import typer
 from onward.cli.folders import AsJson, Directory
 from onward.errors import UsageError
 from onward.explain.status import status
-from onward.mirror.editing import editing
+from onward.mirror.editing import editing, refuse_if_behind
 from onward.mirror.locating import STATUS, open_run
 from onward.rundir import checkpoint_index, rewinding
 from onward.rundir.mirror_state import MirrorState
@@ -42,6 +42,8 @@ def rewind(
             f"--skip begins at step {min(early):,}, before step {step:,}. Rewind to {min(early)} or earlier."
         )
     with editing(directory) as folder:
+        if folder.path == directory:
+            refuse_if_behind(folder, step)
         rewinding.complete(folder)
         plan = rewinding.Plan.make(folder, step, status(folder)["step"])
         pinned = {one.path: manifest for one, manifest in checkpoint_index.readable(folder)}

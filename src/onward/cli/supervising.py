@@ -103,7 +103,7 @@ def run(
         deterministic=deterministic,
         fresh=secrets.token_hex(8) if fresh and not slurm.was_requeued() else None,
         directory=naming.absolute(directory) if directory else None,
-        mirror=(urls.as_url(mirror) or f"file://{naming.absolute(mirror)}") if mirror else None,
+        mirror=naming.mirror_url(mirror) if mirror else None,
         max_restarts=max_restarts,
         hang_timeout=_seconds(hang_timeout, "--hang-timeout"),
         time_limit=None if limit == float("inf") else limit,

@@ -15,6 +15,7 @@ from onward.rundir.heartbeat import Activity, Heartbeat
 from onward.rundir.journal import Journal
 from onward.rundir.jsonl import Record
 from onward.rundir.layout import Folder
+from onward.rundir.metrics import Metrics
 from onward.utils import units
 
 _TICK = 0.02
@@ -45,7 +46,7 @@ class Mirroring:
         unreadable = self._mirror.fill()
         self._uploader = Uploader(self._mirror, keep, self._journal, decisions, unreadable, self._helpers, self._store)
 
-    def start(self, heartbeat: Heartbeat, patience: float, stopping: Callable[[], bool]) -> None:
+    def start(self, heartbeat: Heartbeat, metrics: Metrics, patience: float, stopping: Callable[[], bool]) -> None:
         """Takes the mirror over, now that the script is known to fit the run."""
 
         def waits(seconds: float, error: MirrorError) -> bool:
@@ -59,7 +60,7 @@ class Mirroring:
 
         self._mirror.waits, self.started = waits, True
         if self._uploader is not None:
-            self._uploader.start()
+            self._uploader.start(metrics)
         elif self._helper is None:
             self._mirror.storage.close()
 

@@ -147,7 +147,7 @@ class Session:
             self.checkpoints.store.open()
             if context.mirroring is not None:
                 context.mirroring.start(
-                    self._heartbeat, context.policy.outage_wait, lambda: bool(context.signals.received)
+                    self._heartbeat, context.metrics, context.policy.outage_wait, lambda: bool(context.signals.received)
                 )
             self.callback.on_start(self)
             frozen = sum(part.nbytes for one in context.tracked.untrained() for part in pytree.plain_tensors(one))
@@ -424,7 +424,7 @@ class Session:
             return False
         if mended:
             context.verification.reopen()
-            context.step_log.close()
+            context.step_log.begin(self.position.step)
         return bool(mended)
 
     def save(self, reason: SaveReason, *, resumable: bool = True) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 import tempfile
 from contextlib import closing, suppress
@@ -35,7 +34,7 @@ def leave(folder: Folder, batch: Any, random: Any, position: dict[str, int], dec
     """Writes a reproduction if it can. A batch that is too large or holds objects is left out, as a replay loads it."""
     name = checkpoint_index.name_for(position["step"], 0) + (f"-rank-{position['rank']}" if position["rank"] else "")
     if (folder.reproductions / name).exists():
-        return folder.reproductions / name
+        return None if checkpoint_index.is_taken(folder.reproductions / name) else folder.reproductions / name
     state = {"random": random, "position": position}
     with suppress(UsageError):
         measure = serialization.Encoder()
@@ -51,8 +50,8 @@ def leave(folder: Folder, batch: Any, random: Any, position: dict[str, int], dec
     if store.publish(folder.reproductions, name, snapshot, Communicator(alone=True)):
         return None
     # The first ones stay: they tell how it began.
-    for old in sorted(folder.reproductions.glob("step-*"))[_MOST_KEPT // 2 : -_MOST_KEPT // 2]:
-        shutil.rmtree(old, ignore_errors=True)
+    for old in checkpoint_index.with_prefix(folder.reproductions, "")[_MOST_KEPT // 2 : -_MOST_KEPT // 2]:
+        checkpoint_index.remove(old)
     return folder.reproductions / name
 
 

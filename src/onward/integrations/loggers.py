@@ -49,5 +49,6 @@ class LoggerMarks:
         if self._writes:
             with suppress(OSError):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
-                (draft := self._path.with_suffix(".tmp")).write_text(json.dumps(self._stored), "utf-8")
+                draft = self._path.with_name(f".{self._path.name}.partial")
+                draft.write_text(json.dumps(self._stored), "utf-8")
                 draft.replace(self._path)

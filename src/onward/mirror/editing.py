@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from onward.errors import Halt, UsageError
 from onward.mirror.locating import as_folder_or_url
 from onward.rundir import jsonl, naming
 from onward.rundir.layout import Folder, Lock, make_folder
+from onward.rundir.mirror_state import MirrorState
 
 _ALL = 1 << 30
 
@@ -29,18 +30,27 @@ def editing(location: str | os.PathLike[str]) -> Iterator[Folder]:
         yield folder
 
 
+def refuse_if_behind(folder: Folder, step: int) -> None:
+    """Raises if the folder's mirror has gone on. One that cannot be read now is looked at by the next start."""
+    if url := MirrorState.read(folder).url:
+        from onward.mirror.local import Mirror
+        from onward.mirror.storage import MirrorError
+
+        with closing((mirror := Mirror(folder, url)).storage), suppress(MirrorError):
+            mirror.refuse_if_ahead(step)
+
+
 @contextmanager
 def _through_mirror(folder: Folder, url: str) -> Iterator[None]:
     from onward.mirror.local import Mirror
     from onward.mirror.storage import MirrorError
-    from onward.mirror.view import is_live
     from onward.mirror.writer import MirrorWriter
 
     with closing((mirror := Mirror(folder, url)).storage):
         try:
             if (index := mirror.retrying(mirror.read_index)[1]) is None:
                 raise UsageError(f"{mirror.url} holds no run. Give the URL that a run has as its mirror.")
-            if is_live(index):
+            if index.is_live:
                 raise UsageError(f"{mirror.url} is in use by a trainer on {index.host}. Stop it, then try again.")
             mirror.attach()
             if error := mirror.fill():

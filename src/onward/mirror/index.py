@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+import socket
+import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import psutil
 import xxhash
 
 from onward.errors import Halt
@@ -15,15 +19,27 @@ from onward.rundir import checkpoint_index, retention
 from onward.rundir.jsonl import Record
 from onward.utils.schema import Schema, stored_as
 
-FORMAT = 1
+FORMAT = 2
 FOLDER = "index"
-REWRITTEN = ("journal.jsonl", "metrics.jsonl", "quarantine.jsonl", "course.jsonl", "loggers.json", "outputs.json")
+CLAIM = b"A trainer of Onward has claimed this mirror.\n"
+REWRITTEN = ("journal.jsonl", "metrics.jsonl", "quarantine.jsonl", "course.jsonl", "loggers.json", "identity.json")
 """The files that the first rank keeps for the whole run."""
-GROWING = ("journals", "steps", "first-draws", "tensorboard")
-"""The folders in which each file has one writer for life, and only grows."""
-_FILE = re.compile(rf"({'|'.join(GROWING)})/\w[\w.-]*")
-_ENTRY = re.compile(r"(\d+)-([0-9a-f]{8})(?:-(\d+)\.json|\.claim)")
-_OBJECT = re.compile(r"(?:checkpoints|logs)/(?:\w[\w.-]*/)?\w[\w.-]*_(\d+)-([0-9a-f]{8})-[\d.]+(?:/\w[\w.-]*|\w*)")
+OUTPUT = re.compile(r"output(-[\w.-]+)?\.log(\.1)?")
+GROWING = {
+    "journals": r"\d+-[0-9a-f]{8}\.jsonl",
+    "steps": r"\d{6,}-(\d{3,}-from-\d+-rank-\d+\.bin|rank-\d+\.names)",
+    "first-draws": r"rank-\d+\.json",
+    "tensorboard": r"events\.out\.tfevents\.\d+",
+}
+"""The folders in which each file has one writer for life and only grows, with the names that Onward gives them."""
+_FILE = re.compile(rf"({'|'.join(GROWING)})/\w[\w.-]*|outputs\.json|{OUTPUT.pattern}")
+_ENTRY = re.compile(r"(\d{6,})-([0-9a-f]{8})(?:-(\d{9,})\.json|\.claim)")
+_TAG = r"_(?P<term>\d+)-(?P<token>[0-9a-f]{8})-\d+"
+_OBJECTS = [
+    re.compile(rf"checkpoints/step-[\d.]+{_TAG}/({checkpoint_index.OWN_FILE.pattern})"),
+    re.compile(rf"checkpoints/(frozen|outputs)/[0-9a-f]{{32}}{_TAG}(\.safetensors)?"),
+    re.compile(rf"logs/({'|'.join(map(re.escape, REWRITTEN))}|{_FILE.pattern}){_TAG}(\.\d+)+"),
+]
 _TRIES = 5
 
 
@@ -80,6 +96,18 @@ class Index(Schema):
     pid: int = stored_as("pid", 0)
     live_until: float = stored_as("live_until", 0.0)
     """When a trainer that has written nothing more counts as dead."""
+    owners: list[list[Any]] = stored_as("owners", default_factory=list)
+    """The latest trainers that have claimed the mirror. Only what bears the name of one is ever deleted."""
+    fresh: str = stored_as("fresh", "")
+    """The token of the `--fresh` that began the run."""
+
+    @property
+    def is_live(self) -> bool:
+        return time.time() < self.live_until and (self.host != socket.gethostname() or psutil.pid_exists(self.pid))
+
+    @property
+    def known_owners(self) -> set[tuple[int, str]]:
+        return {(term, token) for term, token in self.owners} | set(filter(None, map(owner_of, self.objects())))
 
     def objects(self) -> set[str]:
         held = {name for stored in self.checkpoints.values() for name in stored.objects.values()}
@@ -122,8 +150,19 @@ def is_file_name(name: str) -> bool:
 
 
 def owner_of(name: str) -> tuple[int, str] | None:
-    """Returns the owner that wrote an object, or None for anything that Onward has not put there."""
-    return (int(match[1]), match[2]) if (match := _OBJECT.fullmatch(name)) else None
+    """Returns the owner that an object's name speaks of, or None if Onward gives no such names."""
+    match = next(filter(None, (pattern.fullmatch(name) for pattern in _OBJECTS)), None)
+    return match and (int(match["term"]), match["token"])
+
+
+def owners(storage: Storage, found: list[Version], known: set[tuple[int, str]]) -> set[tuple[int, str]]:
+    """Adds to those that are `known` each that has written a claim."""
+    claimed = set()
+    for version in found:
+        with suppress(Missing):
+            if not version.number and version.owner not in known and storage.read([version.name]) == [CLAIM]:
+                claimed.add(version.owner)
+    return known | claimed
 
 
 def _parse(data: bytes, url: str) -> Index | None:
@@ -132,9 +171,9 @@ def _parse(data: bytes, url: str) -> Index | None:
         fields: dict[str, Any] = sealed["index"]
         if sealed["checksum"] != checksum(json.dumps(fields).encode()):
             return None
-        if fields["format"] != FORMAT:
+        if fields["format"] not in range(1, FORMAT + 1):
             raise Halt(
-                f"The mirror {url} has format {fields['format']}, and this Onward reads {FORMAT}. Upgrade Onward."
+                f"The mirror {url} has format {fields['format']}, and this Onward reads 1 to {FORMAT}. Upgrade Onward."
             )
         files = {name: [Segment(*one) for one in segments] for name, segments in fields["files"].items()}
         checkpoints = {name: Stored.from_dict(one) for name, one in fields["checkpoints"].items() if place_of(name)}
@@ -163,7 +202,8 @@ def latest(storage: Storage, url: str) -> tuple[Version, Index | None]:
             if attempt == _TRIES - 1:
                 raise
             continue
-        if all(version.number == 1 for version in written):
+        claimed = {one.owner for one in versions(storage) if not one.number}
+        if all(version.number == 1 or version.owner not in claimed for version in written):
             return Version(), None
     raise Halt(
         f"The mirror {url} has a damaged index, {written[-1].name}. Nothing was changed. Restore that object, or copy "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import secrets
 import shutil
 import time
@@ -13,14 +14,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from onward.errors import Halt, UsageError
+from onward.mirror import fresh
 from onward.mirror import index as indexes
 from onward.mirror.index import Index, Segment, Version
 from onward.mirror.storage import MirrorError, Missing, Storage
 from onward.rundir import checkpoint_index, jsonl
-from onward.rundir.checkpoint_index import MANIFEST, Damaged, Manifest, Unreadable
-from onward.rundir.layout import Folder, Lock, is_held, make_folder, sync_file, sync_folder
+from onward.rundir.checkpoint_index import MANIFEST, PARTIAL, Damaged, Manifest, Unreadable
+from onward.rundir.jsonl import Record
+from onward.rundir.layout import Folder, Lock, is_held, is_reserved, make_folder, sync_file, sync_folder
 from onward.rundir.mirror_state import MirrorState
-from onward.utils import urls
+from onward.utils import units, urls
+from onward.utils.log import say
 
 T = TypeVar("T")
 _DELAYS = (0.2, 1.0, 3.0)
@@ -35,6 +39,7 @@ class Mirror:
 
     def __init__(self, folder: Folder, url: str) -> None:
         self.folder, self.url, self.storage = folder, urls.shown(url), Storage(url)
+        self._with_secrets = url
         self.index: Index | None = None
         """What the mirror held when it was last read or written."""
         self.spoilt: set[str] = set()
@@ -87,6 +92,9 @@ class Mirror:
 
     def _fill(self) -> None:
         version, index = self.read_index()
+        if index is not None and fresh.is_replaced(index):
+            fresh.move_aside(self._with_secrets)
+            version, index = self.read_index()
         state = MirrorState.read(self.folder)
         if state.url != self.url:
             state = MirrorState(state.run, self.url)
@@ -94,6 +102,8 @@ class Mirror:
             replace(state, run=state.run or secrets.token_hex(8), version=[], step=None).write(self.folder)
             return
         self.refuse_another_run(index)
+        if self._has_gone_on(version, index):
+            self._check_rewinds(index)
         if self.is_behind(version, index):
             MirrorState(index.run, self.url).write(self.folder)
             self._set_own_branch_aside(index)
@@ -109,6 +119,43 @@ class Mirror:
                 f"{self.url} is the mirror of another run than the one in {self.folder.path}. Nothing was changed. "
                 "Choose another URL for this run, or an empty folder to go on with that one."
             )
+
+    def _has_gone_on(self, version: Version, index: Index) -> bool:
+        """Tells whether another folder has written to the mirror since this one last did."""
+        state = MirrorState.read(self.folder)
+        return (state.run, state.url) == (index.run, self.url) and version > Version(*state.version)
+
+    def _rewinds(self, index: Index) -> tuple[list[Record], list[Record]]:
+        """Returns the folder's and the mirror's."""
+        lines = b"".join(self.segments(index.files.get(self.folder.course.name, []))).splitlines()
+        own, theirs = jsonl.read(self.folder.course), filter(None, map(jsonl.parse, lines))
+        return [one for one in own if one.get("kind") == "rewind"], [
+            one for one in theirs if one.get("kind") == "rewind"
+        ]
+
+    def refuse_if_ahead(self, step: int) -> None:
+        """Raises if a rewind of this folder would not see all that it drops."""
+        version, index = self.read_index()
+        if index is not None and self._has_gone_on(version, index):
+            raise UsageError(
+                f"The run has gone on elsewhere: its mirror holds step {(index.newest() or (0, 0))[0]:,}, which "
+                f"{self.folder.path} has not seen. Nothing was changed. To take that run back, use: onward rewind "
+                f"{self.url} {step}"
+            )
+
+    def _check_rewinds(self, index: Index) -> None:
+        """Halts if the folder was rewound and the mirror has gone on, unless the mirror has been rewound too."""
+        own, theirs = self._rewinds(index)
+        if not (unknown := [one["step"] for one in own if one not in theirs]):
+            return
+        if all(one in own for one in theirs):
+            raise Halt(
+                f"{self.folder.path} was rewound to step {unknown[-1]:,}, but the run has gone on elsewhere, and its "
+                f"mirror holds step {(index.newest() or (0, 0))[0]:,}. Nothing was changed. To take that run back too, "
+                f"use `onward rewind {self.url} {unknown[-1]}` with the same --skip. To go on with it instead, give "
+                "an empty folder as --dir."
+            )
+        say(f"The mirror has been rewound, and that replaces this folder's rewind to step {unknown[-1]:,}.")
 
     def is_behind(self, version: Version, index: Index) -> bool:
         """Tells whether the mirror has a history that the folder lacks."""
@@ -138,17 +185,23 @@ class Mirror:
         """Takes out of the run what this folder has and the mirror lacks, since that may have been rolled back."""
         folder, own = self.folder, self.folder.own_checkpoint_dirs()
         others = [one.path for one in checkpoint_index.find(folder) if not self.holds(one.path, index)]
-        for checkpoint_dir in own if others else ():
+        aside = [path for path in others if not checkpoint_index.is_partial(path) and path.parent in own]
+        for checkpoint_dir in own if aside else ():
             checkpoint_index.sweep(checkpoint_dir, checkpoint_index.SUPERSEDED)
         for path in reversed(others):
-            if checkpoint_index.is_partial(path):
-                checkpoint_index.remove(path)
-            elif path.parent in own:
+            if path in aside:
                 checkpoint_index.set_aside(path, checkpoint_index.SUPERSEDED)
-        for name in {*indexes.REWRITTEN, *growing_files(folder)} - index.files.keys():
-            (folder.path / name).unlink(missing_ok=True)
-        for path in folder.path.glob("fingerprints-*.bin"):
-            path.unlink()
+            elif checkpoint_index.is_partial(path):
+                checkpoint_index.remove(path)
+        if aside:
+            names = units.some([checkpoint_index.SUPERSEDED + path.name for path in aside], 4)
+            say(f"The mirror has a newer history than {folder.path}. What it lacks of that is set aside as {names}.")
+        if folder.journal.exists():  # or else nothing here is Onward's
+            for name in {*indexes.REWRITTEN, *growing_files(folder)} - index.files.keys():
+                (folder.path / name).unlink(missing_ok=True)
+            for path in folder.path.glob("fingerprints-*.bin"):
+                if is_reserved(path.name):
+                    path.unlink()
 
     def list_checkpoints(self, index: Index) -> None:
         """Gives the folder the manifest of each checkpoint that only the mirror has."""
@@ -189,10 +242,12 @@ class Mirror:
             draft = path.with_name(f".{path.name}.partial")
             if kept:
                 shutil.copyfile(path, draft)
+            is_new_output = indexes.OUTPUT.fullmatch(name) and not kept and path.exists()
             with open(draft, "r+b" if kept else "wb") as file:
                 file.truncate(file.seek(sum(one.size for one in kept)))
                 for start in range(len(kept), len(segments), _SEGMENTS_AT_ONCE):
                     file.writelines(self.segments(segments[start : start + _SEGMENTS_AT_ONCE]))
+                file.write(path.read_bytes() if is_new_output else b"")  # the supervisor has begun it on this machine
                 file.flush()
                 sync_file(file.fileno())
             os.replace(draft, path)
@@ -221,12 +276,13 @@ class Mirror:
             self.index = indexes.latest(self.storage, self.url)[1]
         if self.index is None or not self.holds(path, self.index):
             raise Damaged(f"{name} is neither whole here nor in the mirror")
-        stored, target = self.index.checkpoints[path.name].objects[name], checkpoint_index.path_of(path, manifest, name)
+        if (stored := self.index.checkpoints[path.name].objects.get(name)) is None:
+            raise Damaged(f"{name} never reached the mirror")
+        target, draft = checkpoint_index.path_of(path, manifest, name), path / f"{PARTIAL}{os.getpid()}-{name}"
         make_folder(target.parent)
-        draft = target.with_name(f"{checkpoint_index.PARTIAL}{os.getpid()}-{name}")
         try:
             self.storage("download", stored, str(draft))
-            checkpoint_index.verify_bytes(draft, (manifest.files | manifest.frozen)[name], name)
+            checkpoint_index.verify_bytes(draft, manifest.entries[name], name)
             with open(draft, "rb") as file:
                 sync_file(file.fileno())
             os.replace(draft, target)
@@ -244,8 +300,8 @@ class Mirror:
 
 
 def growing_files(folder: Folder) -> list[str]:
-    names = (f"{part}/{path.name}" for part in indexes.GROWING for path in (folder.path / part).glob("*"))
-    return sorted(filter(indexes.is_file_name, names))
+    paths = ((part, path.name) for part in indexes.GROWING for path in (folder.path / part).glob("*"))
+    return sorted(f"{part}/{name}" for part, name in paths if re.fullmatch(indexes.GROWING[part], name))
 
 
 def matching(path: Path, segments: list[Segment]) -> list[Segment]:
@@ -261,6 +317,7 @@ def matching(path: Path, segments: list[Segment]) -> list[Segment]:
 
 def fill_ahead(folder: Folder, url: str, *, always: bool) -> None:
     """Fills a folder before its run opens it, for code that looks there first: `always`, or if it has no checkpoint."""
+    folder.refuse_if_users()
     mirror = Mirror(folder, url)
     mirror.attach()
     make_folder(folder.path)

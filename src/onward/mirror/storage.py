@@ -17,7 +17,8 @@ import fsspec
 from fsspec.registry import known_implementations
 
 from onward.errors import STOP_SIGNALS, UsageError, one_line
-from onward.rundir.layout import make_folder, sync_file, sync_folder
+from onward.rundir.filesystem import absent_mount
+from onward.rundir.layout import link_or_copy, make_folder, sync_file, sync_folder
 from onward.utils import urls
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
@@ -71,6 +72,8 @@ class Operations:
     def _prepare(self, name: str) -> str:
         parent = self._path(name).rpartition("/")[0]
         if self._is_local:
+            if not os.path.isdir(self._root) and (absent := absent_mount(Path(self._root))):
+                raise FileNotFoundError(absent)
             make_folder(Path(parent))
         elif not self._fs.async_impl:  # an object store has no folders, and this would create its bucket
             self._fs.makedirs(parent, exist_ok=True)
@@ -97,11 +100,23 @@ class Operations:
     def download(self, name: str, target: str) -> None:
         self._fs.get_file(self._path(name), target)
 
+    def copy(self, pairs: list[tuple[str, str]]) -> None:
+        """Copies objects within the store. One that is missing stays so."""
+
+        def copy_one(pair: tuple[str, str]) -> None:
+            with suppress(FileNotFoundError):
+                source, target = self._path(pair[0]), self._prepare(pair[1])
+                link_or_copy(Path(source), Path(target)) if self._is_local else self._fs.cp_file(source, target)
+                self._sync(target)
+
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(copy_one, pairs))
+
     def remove(self, names: list[str]) -> None:
         def remove_one(name: str) -> None:
             with suppress(FileNotFoundError):
                 self._fs.rm_file(self._path(name))
-            if self._is_local and name.startswith("checkpoints/"):
+            if self._is_local and "checkpoints/" in name:
                 with suppress(OSError):
                     os.rmdir(os.path.dirname(self._path(name)))
 

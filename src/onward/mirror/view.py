@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import os
 import shutil
-import socket
 import tempfile
-import time
 import weakref
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import psutil
-
 from onward.errors import Halt, UsageError
+from onward.mirror import fresh
 from onward.mirror.index import Index
 from onward.mirror.local import Mirror
 from onward.mirror.storage import MirrorError
@@ -36,15 +33,11 @@ class MirrorView(Folder):
         return self.url
 
     def in_use(self) -> bool:
-        return is_live(self.index)
+        return self.index.is_live
 
     def location_of(self, checkpoint: Path) -> str:
         manifest = self.index.checkpoints[checkpoint.name].objects[checkpoint_index.MANIFEST]
         return f"{self.url}/{manifest.rpartition('/')[0]}"
-
-
-def is_live(index: Index) -> bool:
-    return time.time() < index.live_until and (index.host != socket.gethostname() or psutil.pid_exists(index.pid))
 
 
 def _clear(mirror: Mirror, key: str, owner: int) -> None:
@@ -63,7 +56,7 @@ def open_view(url: str, files: Collection[str]) -> MirrorView:
     clear = partial(_clear, mirror, os.path.realpath(mirror.folder.checkpoints), os.getpid())
 
     def read() -> Index:
-        if (index := mirror.read_index()[1]) is None:
+        if (index := mirror.read_index()[1]) is None or fresh.is_replaced(index):
             raise UsageError(f"{mirror.url} holds no run. Give the URL that a run has as its mirror.")
         shutil.rmtree(mirror.folder.checkpoints, ignore_errors=True)
         mirror.download(name for name in index.files if name.startswith(tuple(files)))

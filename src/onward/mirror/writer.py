@@ -12,7 +12,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,12 +23,13 @@ from onward.mirror import index as indexes
 from onward.mirror.index import Index, Segment, Stored, Version
 from onward.mirror.local import Mirror, growing_files, matching
 from onward.mirror.storage import MirrorError
-from onward.rundir import checkpoint_index, retention
+from onward.rundir import checkpoint_index, fresh, jsonl, retention
 from onward.rundir.checkpoint_index import MANIFEST, Damaged, Unreadable
 from onward.rundir.jsonl import Record
 from onward.rundir.mirror_state import MirrorState
 
 _LARGEST_SEGMENT = 4 << 20
+_OWNERS_KEPT = 100
 Order = dict[str, Any]
 """What each machine is to upload: the `objects` of a `checkpoint`, or the files that have outgrown `files`."""
 
@@ -66,21 +67,29 @@ def carry_out(mirror: Mirror, order: Order, rank: int = 0) -> dict[str, Any]:
 
 
 def _send_checkpoint(mirror: Mirror, order: Order) -> list[str]:
-    sent = []
-    for path in (one.path for one in checkpoint_index.find(mirror.folder) if one.path.name == order["checkpoint"]):
-        for name, target in order["objects"].items():
-            try:
-                if indexes.checksum((path / MANIFEST).read_bytes()) == order["checksum"]:
-                    manifest = checkpoint_index.read_manifest(path)
-                    checkpoint_index.verify_file(path, manifest, name)  # damage must not replace what is whole there
-                    mirror.storage("upload", str(checkpoint_index.path_of(path, manifest, name)), target)
-                    sent.append(name)
-            except (Damaged, FileNotFoundError):
-                continue
-            except MirrorError:
-                if path.exists():  # or else a rollback has just discarded it
-                    raise
-    return sent
+    path = next(
+        (one.path for one in checkpoint_index.find(mirror.folder) if one.path.name == order["checkpoint"]), None
+    )
+    try:
+        if path is None or indexes.checksum((path / MANIFEST).read_bytes()) != order["checksum"]:
+            return []
+        manifest = checkpoint_index.read_manifest(path)
+    except (Damaged, FileNotFoundError):
+        return []
+
+    def send(name: str) -> bool:
+        try:
+            checkpoint_index.verify_file(path, manifest, name)  # damage must not replace what is whole there
+            mirror.storage("upload", str(checkpoint_index.path_of(path, manifest, name)), order["objects"][name])
+        except Damaged:
+            return False
+        except MirrorError:
+            if path.exists():  # or else a rollback has just discarded it
+                raise
+            return False
+        return True
+
+    return list(itertools.compress(order["objects"], checkpoint_index.for_each_file(send, list(order["objects"]))))
 
 
 class MirrorWriter:
@@ -103,6 +112,10 @@ class MirrorWriter:
         self._in_touch, self._state = in_touch, MirrorState.read(mirror.folder)
         self._version: Version | None = None
         self._draft = Index(self._state.run or secrets.token_hex(8))
+        self._owners: set[tuple[int, str]] = set()
+        self._has_committed = False
+        self.prepend: Mapping[str, Callable[[bytes], None]] = {}
+        """For each log that is being appended to, a function that puts earlier lines before its own."""
         self._tags = itertools.count(1)
         self._unusable: set[str] = set()
         """The checkpoints, by checksum, of which no machine has every file whole."""
@@ -130,15 +143,22 @@ class MirrorWriter:
                 )
         terms = [one.term for one in indexes.versions(self._storage)]
         claim = Version(max(terms, default=0) + 1, secrets.token_hex(4))
-        self._storage.write(claim.name, b"")
+        self._storage.write(claim.name, indexes.CLAIM)
         version, index = mirror.read_index()
         if index is not None and index.run != self._draft.run:
             raise Superseded(f"Another run has just begun at the mirror {mirror.url}. Choose another URL for this one.")
+        known = {claim.owner, *([version.owner, *index.known_owners] if index else ())}
+        self._owners = indexes.owners(self._storage, indexes.versions(self._storage), known)
         if index is not None and (version > Version(*self._state.version) or not self._in_touch):
             # What another trainer has added meanwhile is not this folder's past.
             own = {one.path.name for one in checkpoint_index.find(mirror.folder) if mirror.holds(one.path, index)}
             index = replace(index, checkpoints={name: index.checkpoints[name] for name in own})
         self._version, self._draft = claim._replace(number=version.number), index or Index(self._draft.run)
+        self._draft = replace(
+            self._draft,
+            fresh=self._draft.fresh or fresh.token(),
+            owners=[*map(list, sorted(self._owners))][-_OWNERS_KEPT:],
+        )
 
     def _check_owner(self) -> list[Version]:
         assert self._version is not None
@@ -156,7 +176,8 @@ class MirrorWriter:
     def missing(self) -> list[Path]:
         """Returns what the mirror lacks of the best, the newest and one milestone."""
         draft, spoilt = self._draft.after(self._decisions()), self._mirror.spoilt
-        whole = {name: one for name, one in draft.checkpoints.items() if spoilt.isdisjoint(one.objects.values())}
+        needed = {name for name in spoilt if f"/{checkpoint_index.OUTPUTS}/" not in name}
+        whole = {name: one for name, one in draft.checkpoints.items() if needed.isdisjoint(one.objects.values())}
         self._draft = draft = replace(draft, checkpoints=whole)
         found = checkpoint_index.readable(self._mirror.folder)
         listed = [one for one in found if self._is_usable(one[0].path)]
@@ -181,31 +202,34 @@ class MirrorWriter:
         except (Damaged, FileNotFoundError):
             return None
         held = {name: there for one in self._draft.checkpoints.values() for name, there in one.objects.items()}
-        shared, tag, checksum = held.keys() & manifest.frozen.keys(), self._tag(), indexes.checksum(text)
+        held = {name: there for name, there in held.items() if there not in self._mirror.spoilt}
+        shared, tag, checksum = held.keys() & {*manifest.frozen, *manifest.outputs}, self._tag(), indexes.checksum(text)
         wanted = {name: f"checkpoints/{path.name}_{tag}/{name}" for name in manifest.files}
-        for name in manifest.frozen.keys() - shared:
-            wanted[name] = f"checkpoints/{checkpoint_index.FROZEN}/{Path(name).stem}_{tag}.safetensors"
+        for folder, names in ((checkpoint_index.FROZEN, manifest.frozen), (checkpoint_index.OUTPUTS, manifest.outputs)):
+            for name in names.keys() - shared:
+                wanted[name] = f"checkpoints/{folder}/{Path(name).stem}_{tag}{Path(name).suffix}"
         had_unfinished, self._may_have_unfinished = self._may_have_unfinished, True
         sent = self._everywhere({"checkpoint": path.name, "checksum": checksum, "objects": wanted})
         self._may_have_unfinished = had_unfinished
-        if wanted.keys() - set().union(*sent):
+        if (unsent := wanted.keys() - set().union(*sent)) - manifest.outputs.keys() or not path.exists():
             self._unusable.add(checksum)
             return None
+        wanted = {name: there for name, there in wanted.items() if name not in unsent}
         objects = (
             wanted | {name: held[name] for name in shared} | {MANIFEST: f"checkpoints/{path.name}_{tag}/{MANIFEST}"}
         )
         self._storage.write(objects[MANIFEST], text)
         stored = Stored(checksum, objects, manifest.resumable, bool(manifest.best), manifest.milestone)
         self._draft = replace(self._draft, checkpoints=self._draft.checkpoints | {path.name: stored})
-        return sum(entry["bytes"] for name, entry in (manifest.files | manifest.frozen).items() if name in wanted)
+        return sum(entry["bytes"] for name, entry in manifest.entries.items() if name in wanted)
 
     def commit(self, live_for: float) -> bool:
         """Uploads the logs and writes an index, unless no checkpoint would be left. Returns whether it has."""
         assert self._version is not None
         mirror, tag, files = self._mirror, self._tag(), dict(self._draft.files)
-        if self._draft.after(self._decisions()).newest() is None:
+        if self._draft.after(self._decisions()).newest() is None or not self._has_its_logs():
             return False
-        for name in indexes.REWRITTEN:
+        for name in (*indexes.REWRITTEN, *filter(indexes.OUTPUT.fullmatch, os.listdir(mirror.folder.path))):
             files[name] = _send_file(mirror, name, files.get(name, []), tag)
         for sent in self._everywhere({"tag": tag, "files": self._draft.files}):
             for name, segments in sent.items():
@@ -222,9 +246,29 @@ class MirrorWriter:
         self.note(version=list(self._version))  # first, so that the folder never seems behind its own upload
         self._storage.write(self._version.name, index.sealed())
         versions = self._check_owner()
-        mirror.index = index
+        mirror.index, self._has_committed = index, True
         self.note(step=newest[0], time=now, error="")
         self._sweep(index, versions)
+        return True
+
+    def _has_its_logs(self) -> bool:
+        """Brings the earlier lines back into a folder that was deleted in mid-run, so that the mirror keeps them."""
+        mirror, files = self._mirror, self._draft.files
+        lost = [name for name, segments in files.items() if not matching(mirror.folder.path / name, segments[:1])]
+        if not self._has_committed or mirror.folder.journal.name not in lost:
+            return True
+        if next(jsonl.read(mirror.folder.journal), {}).get("event") in (None, "started"):
+            return False  # it is yet to be set up again, or another run has taken it
+        for name, prepend in self.prepend.items():
+            if name in lost:
+                prepend(b"".join(mirror.segments(files[name])))
+        mirror.download(
+            name
+            for name in lost
+            if name not in self.prepend
+            and not name.startswith("steps/")
+            and (indexes.OUTPUT.fullmatch(name) or not (mirror.folder.path / name).exists())
+        )
         return True
 
     def note(self, **changes: Any) -> None:
@@ -238,9 +282,10 @@ class MirrorWriter:
         storage, own, listed = self._storage, self._version, index.objects()
 
         def is_garbage(name: str) -> bool:
-            return name not in listed and (owner := indexes.owner_of(name)) is not None and owner <= own.owner
+            return name not in listed and indexes.owner_of(name) in earlier
 
-        storage("remove", [one.name for one in versions if one not in (own, own._replace(number=0))])
+        earlier, current = {owner for owner in self._owners if owner <= own.owner}, (own, own._replace(number=0))
+        storage("remove", [one.name for one in versions if one.owner in earlier and one not in current])
         storage(
             "remove",
             [name for part in ("checkpoints", "logs") for name in storage("names_under", part) if is_garbage(name)],

@@ -5,31 +5,36 @@ from __future__ import annotations
 import json
 import os
 import re
-import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 import xxhash
 
 from onward.errors import Halt
-from onward.rundir.layout import Folder, make_folder, sync_file, sync_folder
+from onward.rundir.layout import MARK, Folder, holds_a_checkpoint, make_folder, sync_file, sync_folder
 from onward.utils import units
 from onward.utils.log import say
 from onward.utils.schema import Schema, stored_as
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
-FROZEN = "frozen"
+FROZEN, OUTPUTS = "frozen", "outputs"
+"""The folders beside the checkpoints in which they share files, each named by its checksum."""
 PARTIAL, TRASH, DAMAGED, SUPERSEDED = ".partial-", ".trash-", "damaged-", "superseded-"
 SET_ASIDE = DAMAGED, SUPERSEDED
 ELSEWHERE = "elsewhere"
 """A file of this name marks a checkpoint of which some files are only in the mirror or on other machines."""
 _LARGEST_MANIFEST = 1 << 26
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+OWN_FILE = re.compile(r"(state|rank-\d+|outputs-\d+)\.(json|safetensors)|manifest\.json")
+_DIGEST = re.compile(r"[0-9a-f]{32}")
+_MANY_FILES = 100
 _READ_DELAYS = (0.1, 0.4, 1.0, 2.0)
 
 T = TypeVar("T")
@@ -105,6 +110,14 @@ class Manifest(Schema):
     files: dict[str, FileEntry] = stored_as("files", default_factory=dict)
     frozen: dict[str, FileEntry] = stored_as("frozen", default_factory=dict)
     """The files in the folder `frozen` beside the checkpoint, which it shares with others."""
+    outputs: dict[str, int] = stored_as("outputs", default_factory=dict)
+    """The size of each file in the folder `outputs`, by checksum. They hold the script's files."""
+
+    @cached_property
+    def entries(self) -> dict[str, FileEntry]:
+        """Every file that it refers to. It can be resumed without those of `outputs`."""
+        kept = {name: FileEntry(bytes=size, xxh3_128=name) for name, size in self.outputs.items()}
+        return kept | self.files | self.frozen
 
     @property
     def byte_count(self) -> int:
@@ -130,7 +143,7 @@ def find(folder: Folder) -> list[Checkpoint]:
     for checkpoint_dir in folder.checkpoint_dirs():
         with suppress(FileNotFoundError, NotADirectoryError):
             for name in os.listdir(checkpoint_dir):
-                if (place := place_of(name)) and not (checkpoint_dir / name).is_file():
+                if (place := place_of(name)) and holds_a_checkpoint(checkpoint_dir / name):
                     found.append(Checkpoint(*place, checkpoint_dir / name))
     return sorted(found)
 
@@ -163,6 +176,8 @@ def read_manifest(path: Path) -> Manifest:
     lists = manifest.get("files"), manifest.get("frozen", {})
     if not all(isinstance(files, dict) and all(Path(name).name == name for name in files) for files in lists):
         raise Damaged(f"{MANIFEST} has no usable list of files")
+    if not isinstance(kept := manifest.get("outputs", {}), dict) or not all(map(_DIGEST.fullmatch, kept)):
+        raise Damaged(f"{MANIFEST} has no usable list of outputs")
     return Manifest.from_dict(manifest)
 
 
@@ -188,11 +203,12 @@ def _checksum_of(path: Path, expected_bytes: int, name: str) -> str:
 
 def path_of(path: Path, manifest: Manifest, name: str) -> Path:
     """Returns where a file of the checkpoint at `path` lies."""
-    return path.resolve().parent / FROZEN / name if name in manifest.frozen else path / name
+    shared = FROZEN if name in manifest.frozen else OUTPUTS if name in manifest.outputs else None
+    return path / name if shared is None else path.resolve().parent / shared / name
 
 
 def verify_file(path: Path, manifest: Manifest, name: str) -> None:
-    expected, file = (manifest.files | manifest.frozen).get(name), path_of(path, manifest, name)
+    expected, file = manifest.entries.get(name), path_of(path, manifest, name)
     if expected is None:
         raise Damaged(f"{MANIFEST} does not list {name}")
     if is_partial(path) and not os.path.exists(file):
@@ -211,7 +227,7 @@ def obtain_file(path: Path, manifest: Manifest, name: str) -> None:
         verify_file(path, manifest, name)
     except Damaged as damage:
         fetch = FETCHERS.get(os.path.realpath(path.parent))
-        if fetch is None or name not in manifest.files | manifest.frozen:
+        if fetch is None or name not in manifest.entries:
             raise
         if is_partial(path):
             return fetch(path, manifest, name)
@@ -222,6 +238,14 @@ def obtain_file(path: Path, manifest: Manifest, name: str) -> None:
         say(f"In {path}, {damage}. It was fetched again from the mirror. Have that disk checked.")
 
 
+def for_each_file(transfer: Callable[[str], T], names: list[str]) -> list[T]:
+    """Overlaps the round trips to a mirror, where there are many. Each thread may cost a process."""
+    if len(names) < _MANY_FILES:
+        return list(map(transfer, names))
+    with ThreadPoolExecutor(4) as threads:
+        return list(threads.map(transfer, names))
+
+
 def is_partial(path: Path) -> bool:
     return os.path.exists(path / ELSEWHERE)
 
@@ -230,9 +254,24 @@ def has_tensors(path: Path) -> bool:
     return any(path.glob("[!.]*.safetensors"))
 
 
+def make_draft(path: Path) -> Path:
+    """Makes the empty folder that will be renamed to `path`, and marks it as Onward's."""
+    make_folder(path.parent)
+    _delete(draft := path.with_name(PARTIAL + path.name))
+    draft.mkdir(exist_ok=True)
+    (draft / MARK).touch()
+    return draft
+
+
+def is_taken(path: Path) -> bool:
+    """Tells whether something of the user's has a name that a new checkpoint at `path` would need."""
+    names = (path.with_name(prefix + path.name) for prefix in ("", PARTIAL))
+    return any(os.path.lexists(one) and not holds_a_checkpoint(one) for one in names)
+
+
 def add_partial(path: Path, manifest: bytes) -> None:
     """Lists a checkpoint whose files are elsewhere."""
-    make_folder(draft := path.with_name(PARTIAL + path.name))
+    draft = make_draft(path)
     (draft / ELSEWHERE).touch()
     with open(draft / MANIFEST, "wb") as file:
         file.write(manifest)
@@ -254,16 +293,39 @@ def verify(path: Path, *, fetch: bool = False) -> Manifest:
     return manifest
 
 
+def _delete(path: Path) -> None:
+    """Deletes a checkpoint's own files, and its folder if they were all."""
+    if not holds_a_checkpoint(path):
+        return
+    with suppress(OSError):
+        names = os.listdir(path)
+        try:
+            own = [*read_manifest(path).files]
+        except (Damaged, Halt):
+            own = [name for name in names if OWN_FILE.fullmatch(name) and name != MANIFEST]
+        drafts = [name for name in names if re.fullmatch(rf"{PARTIAL}\d+-(\w{{32}}.*|{OWN_FILE.pattern})", name)]
+        for name in (*own, *drafts, ELSEWHERE, MANIFEST, MARK):  # what shows whose it is goes last
+            (path / name).unlink(missing_ok=True)
+        path.rmdir()
+
+
+def _rename(path: Path, prefix: str) -> Path:
+    """Returns its new path, or the old one if the disk refuses or something of the user's has the name."""
+    _delete(target := path.with_name(prefix + path.name))
+    with suppress(OSError):
+        if not os.path.lexists(target):
+            os.rename(path, target)
+            path = target
+            sync_folder(path.parent)
+    return path
+
+
 def remove(path: Path) -> None:
     """Renames first, so that a kill half-way does not leave what looks like a damaged checkpoint."""
-    trash = path.with_name(TRASH + path.name)
-    shutil.rmtree(trash, ignore_errors=True)
-    try:
-        os.rename(path, trash)
-        sync_folder(path.parent)
-    except OSError:
-        shutil.rmtree(path, ignore_errors=True)  # a full disk can refuse even a rename
-    shutil.rmtree(trash, ignore_errors=True)
+    if holds_a_checkpoint(path):
+        _delete(trash := _rename(path, TRASH))
+        with suppress(OSError):
+            os.rename(trash, path)  # what the user has put in it
 
 
 def discard_after(folder: Folder, kept: Checkpoint) -> None:
@@ -276,13 +338,50 @@ def discard_after(folder: Folder, kept: Checkpoint) -> None:
 
 def set_aside(path: Path, prefix: str = DAMAGED) -> None:
     """Keeps a damaged checkpoint for inspection, where it is not mistaken for a usable one."""
-    target = path.with_name(prefix + path.name)
-    shutil.rmtree(target, ignore_errors=True)
-    with suppress(OSError):
-        os.rename(path, target)
+    _rename(path, prefix)
+
+
+def with_prefix(checkpoint_dir: Path, *prefixes: str) -> list[Path]:
+    """Returns the drafts, the trash or the checkpoints that were set aside."""
+    found = (path for prefix in prefixes for path in sorted(checkpoint_dir.glob(prefix + "*step-*")))
+    return [path for path in found if _NAME.search(path.name) and holds_a_checkpoint(path)]
 
 
 def sweep(checkpoint_dir: Path, *prefixes: str) -> None:
-    for prefix in prefixes:
-        for path in checkpoint_dir.glob(prefix + "*"):
-            shutil.rmtree(path, ignore_errors=True)
+    for path in with_prefix(checkpoint_dir, *prefixes):
+        _delete(path)
+
+
+class SharedFiles:
+    """Deletes the frozen weights and the script's files that no checkpoint lists any more.
+
+    Such a file is Onward's if a manifest has listed it, or if it has the checksum of its bytes as its name.
+    """
+
+    def __init__(self) -> None:
+        self._listed: set[str] = set()
+        self._strangers: set[Path] = set()
+
+    def note(self, manifest: Manifest) -> None:
+        self._listed |= manifest.frozen.keys() | manifest.outputs.keys()
+
+    def remove_unused(self, checkpoint_dir: Path, needed: Container[str] = ()) -> None:
+        files = [file for folder in (FROZEN, OUTPUTS) for file in (checkpoint_dir / folder).glob("*")]
+        used: set[str] = set()
+        for path in checkpoint_dir.glob("*step-*") if files else ():
+            with suppress(Damaged):
+                used |= read_manifest(path).entries.keys()
+        for file in files:
+            if file.name not in used and file.name not in needed and self._is_own(file):
+                file.unlink(missing_ok=True)
+        self._listed = used | (self._listed - {file.name for file in files})
+
+    def _is_own(self, file: Path) -> bool:
+        if file.name in self._listed:
+            return True
+        if _DIGEST.fullmatch(digest := file.name.removesuffix(".safetensors")) and file not in self._strangers:
+            with suppress(OSError, Damaged):
+                if _checksum_of(file, file.stat().st_size, file.name) == digest:
+                    return True
+            self._strangers.add(file)
+        return False

@@ -42,7 +42,9 @@ class DecisionLog:
 
     def left_behind(self) -> dict[Path, list[Record]]:
         """Returns what other ranks decided just before they died, by file."""
-        return {path: list(jsonl.read(path)) for path in sorted(self.path.parent.glob(f"{self.path.stem}.*.pending"))}
+        paths = sorted(self.path.parent.glob(f"{self.path.stem}.{'[0-9a-f]' * 8}.pending"))
+        found = {path: list(jsonl.read(path)) for path in paths}
+        return {path: records for path, records in found.items() if records and all("step" in one for one in records)}
 
     def unwritten(self) -> list[Record]:
         self._log.flush()

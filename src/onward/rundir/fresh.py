@@ -14,21 +14,25 @@ from onward.utils.log import say
 
 FRESH = "ONWARD_FRESH"
 """Holds a token that stays the same through an invocation's restarts."""
-NOT_WITH_A_MIRROR = "--fresh cannot move a mirror aside. For a new run, give another URL and another folder."
 
 
-def move_aside(path: Path, token: str | None = None) -> None:
+def token() -> str:
+    return os.environ.get(FRESH, "")
+
+
+def move_aside(path: Path, given: str | None = None) -> Path | None:
     """Moves the run at `path` aside, unless this invocation has begun it. All ranks may call it at once."""
-    if not (token := token or os.environ.get(FRESH)):
-        return
+    if not (own := given or token()):
+        return None
+    target = None
     marker, folder = path / ".fresh", Folder(path)
     with ExitStack() as stack:
         make_folder(path.parent)
         (lock := Lock(path.with_name(f".{path.name}.fresh.lock"))).wait()
         stack.callback(lock.release, remove=True)
         with suppress(OSError):
-            if marker.read_text() == token:
-                return
+            if marker.read_text() == own:
+                return None
         if folder.in_use():
             raise UsageError(f"{path} is in use by another trainer, so --fresh leaves it alone. Stop that first.")
         if folder.is_a_run():
@@ -43,4 +47,5 @@ def move_aside(path: Path, token: str | None = None) -> None:
             sync_folder(path.parent)
             say(f"Starting afresh. The old run is now in {target}.")
         make_folder(path)
-        marker.write_text(token)
+        marker.write_text(own)
+    return target

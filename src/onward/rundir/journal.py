@@ -76,6 +76,9 @@ class Journal:
         waiting, self._log = self._log.unwritten(), AppendLog(path, makes_folder=own_file)
         self._log.append(*waiting)
 
+    def prepend(self, lines: bytes) -> None:
+        self._log.prepend(lines)
+
     def reopen(self) -> None:
         self._log.close()
 

@@ -50,6 +50,15 @@ class AppendLog:
                 del self._backlog[1]  # the first may be half written
             self.flush()
 
+    def prepend(self, lines: bytes) -> None:
+        """Puts whole lines before those that the file has."""
+        with self._lock:
+            self.close()
+            own = self._path.read_bytes() if self._path.exists() else b""
+            draft = self._path.with_name(f".{self._path.name}.partial")
+            draft.write_bytes(lines[: lines.rfind(b"\n") + 1] + own)
+            draft.replace(self._path)
+
     def unwritten(self) -> list[Record]:
         with self._lock:
             return list(self._backlog)

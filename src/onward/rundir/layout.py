@@ -6,12 +6,49 @@ import errno
 import fcntl
 import hashlib
 import os
+import re
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 from onward.errors import UsageError
+
+MARK = ".onward"
+"""An empty file of this name is the first thing that Onward puts into a folder which it may later delete."""
+_OPENINGS = {
+    MARK: rb"\Z",
+    "manifest.json": rb'\{\n "format": \d+,\n "step": \d+,\n "epoch": \d+,\n "batch": \d+,\n "loop": ',
+    "state.json": rb'\{"tree":\{"object":',
+}
+_OWN_FILES = re.compile(
+    r"(journal|metrics|quarantine|course)\.jsonl|(mirror|loggers|identity)\.json|fingerprints-\d+\.bin"
+    r"|output(-[^/]+)?\.log(\.1)?|(trainer|supervisor)\.lock"
+)
+_OWN_FOLDERS = re.compile(
+    r"(journals|steps|first-draws|reproductions|ledger|set-aside|spare-\w{8}(-\d+)?"
+    r"|checkpoints/(frozen|outputs|(\w+-)?step-\d{9}[.\d]*))(/.*)?"
+)
+
+
+def holds_a_checkpoint(path: Path) -> bool:
+    """Tells whether Onward has made this folder. Its name is no evidence, since scripts use such names too."""
+    for name, opening in _OPENINGS.items():
+        try:
+            with open(path / name, "rb") as file:
+                if re.match(opening, file.read(200)):
+                    return True
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            continue
+        except OSError:
+            return True  # it must not be passed over in silence, and reading it will tell of the error
+    return False
+
+
+def is_reserved(name: str) -> bool:
+    """Tells whether a path, relative to a run's folder, is one that Onward itself uses."""
+    return bool(_OWN_FILES.fullmatch(name) or _OWN_FOLDERS.fullmatch(name))
 
 
 @dataclass(frozen=True)
@@ -47,9 +84,21 @@ class Folder:
         return search(path, depth) or [cls.existing(path)]
 
     def is_a_run(self) -> bool:
-        return (
-            os.path.isfile(self.journal) or os.path.isfile(self.supervisor_lock) or any(self.checkpoints.glob("step-*"))
-        )
+        with suppress(OSError), open(self.journal, "rb") as file:
+            if re.match(rb'$|\0|\{"time": [\d.]+, "event": ', file.read(100)):
+                return True
+        return os.path.isfile(self.supervisor_lock) or any(map(holds_a_checkpoint, self.checkpoints.glob("step-*")))
+
+    def refuse_if_users(self) -> None:
+        """Raises if a new run here would write into a file of the user's."""
+        if self.is_a_run() or os.path.lexists(self.trainer_lock) or os.path.lexists(self.path / ".fill.lock"):
+            return
+        for path in sorted(self.path.glob("*")):
+            if _OWN_FILES.fullmatch(path.name) and path.is_file() and path.stat().st_size:
+                raise UsageError(
+                    f"{self.path} has a {path.name} that Onward did not write, and a run keeps its own under that "
+                    f"name. Nothing was changed. Give the run a folder of its own, such as {self.path / 'run'}."
+                )
 
     def is_a_mirror(self) -> bool:
         return not os.path.exists(self.journal) and any(self.path.glob("index/*-*.claim"))
@@ -94,6 +143,18 @@ class Folder:
         return self.path / "first-draws"
 
     @property
+    def identity(self) -> Path:
+        return self.path / "identity.json"
+
+    @property
+    def ledger(self) -> Path:
+        return self.path / "ledger"
+
+    @property
+    def set_aside(self) -> Path:
+        return self.path / "set-aside"
+
+    @property
     def reproductions(self) -> Path:
         return self.path / "reproductions"
 
@@ -107,7 +168,7 @@ class Folder:
 
     def checkpoint_dirs(self) -> list[Path]:
         """Returns every folder that holds checkpoints: the run's own, and the spares that it links to."""
-        return [self.checkpoints, *map(linked_folder, sorted(self.path.glob("spare-*")))]
+        return [self.checkpoints, *map(linked_folder, sorted(self.path.glob("spare-" + "[0-9a-f]" * 8 + "*")))]
 
     @property
     def mark(self) -> str:
@@ -225,3 +286,14 @@ def make_folder(path: Path) -> None:
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
         sync_folder(path.parent)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Gives a file that never changes a second name."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        pass
+    except OSError:
+        shutil.copyfile(source, target)

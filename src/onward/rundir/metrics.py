@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import os
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -13,9 +13,22 @@ from typing import Any
 from onward.rundir import jsonl
 from onward.rundir.jsonl import AppendLog, Record
 
+_OWN_LINE = re.compile(rb'\{"step": \d+, "epoch": \d+, "time": [\d.]+, "metrics": |(\{"[^}]*)?$')
+"""How a record begins, or what a kill has left of one."""
+
 
 def _is_metrics(record: Record) -> bool:
     return isinstance(record.get("step"), int) and isinstance(record.get("metrics"), dict)
+
+
+def _cut(path: Path, offset: int) -> None:
+    """Drops Onward's records from `offset` on. Whole lines that the script has added to the file stay."""
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        others = [line for line in file if line.endswith(b"\n") and not _OWN_LINE.match(line.lstrip(b"\0"))]
+        file.seek(offset)
+        file.writelines(others)
+        file.truncate()
 
 
 class Metrics:
@@ -62,7 +75,7 @@ class Metrics:
                     offsets.append((offset, record["step"]))
             for kept, (offset, record_step) in enumerate(reversed(offsets)):
                 if record_step > step or kept == self._at_last_step:
-                    os.truncate(self._path, offset)
+                    _cut(self._path, offset)
                     break
         self._log.append(*waiting)
         if self._listener is not None:
@@ -70,6 +83,9 @@ class Metrics:
                 : self._at_last_step
             ]
             self._listener({"event": "rewound", "step": step, "kept": kept_here})
+
+    def prepend(self, lines: bytes) -> None:
+        self._log.prepend(lines)
 
     def last_seen(self) -> dict[str, Any]:
         """Returns how far the attempt before this one got, which only its metrics tell."""
@@ -105,5 +121,5 @@ def cut_off_after(path: Path, step: int) -> int:
                 break
             end = offset
         if end is not None:
-            os.truncate(path, end)
+            _cut(path, end)
     return int(epoch)

@@ -40,11 +40,19 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 
 def mirror_root(given: str | os.PathLike[str] | None = None) -> str | None:
-    """Returns the URL that the environment names as the mirror, or else the `given` one. A path becomes a URL."""
+    """Returns the URL that the environment names as the mirror, or else the `given` one."""
     location = os.environ.get(MIRROR) or urls.as_url(os.environ.get("ONWARD_DIR", "")) or given
-    if location and os.environ.get(fresh.FRESH):
-        raise UsageError(fresh.NOT_WITH_A_MIRROR)
-    return (urls.as_url(location) or f"file://{absolute(location)}") if location else None
+    return mirror_url(location) if location else None
+
+
+def mirror_url(location: str | os.PathLike[str]) -> str:
+    """Refuses a location with no scheme, since a mistyped URL would become a folder on the disk that is at risk."""
+    if url := urls.as_url(location):
+        return url
+    raise UsageError(
+        f"The mirror {urls.shown(os.fspath(location))} is not a URL. Write a bucket as s3://bucket/name, and a folder "
+        f"as file://{absolute(location) if ':' not in os.fspath(location) else '/mnt/disk/name'}."
+    )
 
 
 def mirror_of(folder: Path, given: str | os.PathLike[str] | None = None) -> str | None:

@@ -40,6 +40,8 @@ class Ownership:
         self.close()
         if self._folder.is_a_mirror():
             raise UsageError(f"{path} is a run's mirror. To go on with that run, give its URL: file://{path}")
+        if self._beginning is None:
+            self._folder.refuse_if_users()
         try:
             make_folder(path)
         except OSError as error:

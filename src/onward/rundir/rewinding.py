@@ -14,7 +14,7 @@ from onward.rundir.checkpoint_index import Checkpoint, Damaged, Manifest
 from onward.rundir.decision_log import DecisionLog
 from onward.rundir.journal import Journal
 from onward.rundir.jsonl import AppendLog
-from onward.rundir.layout import Folder, sync_file, sync_folder
+from onward.rundir.layout import Folder, link_or_copy, sync_file, sync_folder
 from onward.rundir.rollback_log import RollbackLog
 from onward.utils import units
 
@@ -115,16 +115,6 @@ def complete(folder: Folder) -> None:
         RollbackLog(course).note_cut(kept_step, kept_serial)
 
 
-def _link_or_copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(source, target)
-    except FileExistsError:
-        pass
-    except OSError:
-        shutil.copyfile(source, target)
-
-
 def fork(parent: Folder, new: Path, plan: Plan) -> None:
     """Builds the fork beside its place, and renames it there when it is whole. The parent is only read."""
     draft = Folder(new.with_name(f".{new.name}.{os.getpid()}.partial"))
@@ -171,7 +161,7 @@ def _copy_checkpoints(parent: Folder, fork: Folder, plan: Plan) -> None:
         target = fork.checkpoints / checkpoint.path.name
         try:
             for name in [*manifest.files, *manifest.frozen, checkpoint_index.MANIFEST]:
-                _link_or_copy(*(checkpoint_index.path_of(path, manifest, name) for path in (checkpoint.path, target)))
+                link_or_copy(*(checkpoint_index.path_of(path, manifest, name) for path in (checkpoint.path, target)))
         except FileNotFoundError:  # a live parent has just pruned it
             if checkpoint in needed:
                 raise

@@ -48,10 +48,14 @@ class EventFiles:
         with suppress(OSError):
             self.flush()
 
+    def _own_files(self) -> list[tuple[int, Path]]:
+        """TensorBoard's own writers add a host's name to the time."""
+        found = ((one.name.removeprefix("events.out.tfevents."), one) for one in self._folder.glob("events.out.*"))
+        return [(int(time), path) for time, path in found if time.isdecimal()]
+
     def _cut_off(self, step: int) -> None:
         """Deletes the values from `step` on, since TensorBoard's default loader ignores the marker."""
-        files = [one for one in self._folder.glob("events.out.tfevents.*") if one.suffix[1:].isdecimal()]
-        for path in sorted(files, key=lambda one: int(one.suffix[1:]), reverse=True):
+        for _, path in sorted(self._own_files(), reverse=True):
             has_earlier = False
             with open(path, "r+b") as file, suppress(Exception):  # a torn record ends the file
                 while head := file.read(12):
@@ -70,14 +74,7 @@ class EventFiles:
         with suppress(OSError):
             self.flush()
         # Readers go by the order of the names, which must hold even if the clock has gone back.
-        latest = max(
-            (
-                int(file.suffix[1:])
-                for file in self._folder.glob("events.out.tfevents.*")
-                if file.suffix[1:].isdecimal()
-            ),
-            default=0,
-        )
+        latest = max((number for number, _ in self._own_files()), default=0)
         self._path = self._folder / f"events.out.tfevents.{max(int(time.time()), latest + 1)}"
         self._written, self._waiting = 0, io.BytesIO()
         self._encode(wall_time=time.time(), file_version="brain.Event:2")

@@ -101,7 +101,8 @@ class ForkServer:
         self._line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         # Not `-m`, which would let files in the working folder stand in for modules.
         launch = (
-            "import sys; first = sys.path.pop(0); from onward.supervisor.fork_server_main import serve; serve(first)"
+            "(lambda first: __import__('importlib').import_module('onward.supervisor.fork_server_main').serve(first))"
+            "(__import__('sys').path.pop(0))"  # it leaves no name in `__main__`, which becomes the script's
         )
         own = ["-c", launch, str(theirs.fileno()), str(self._ranks)]
         command = [*self._command[: self._place], *own, *self._command[self._place :]]

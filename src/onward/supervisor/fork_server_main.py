@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 from importlib import import_module
+from importlib.machinery import SourceFileLoader
 
 from onward.errors import STOP_SIGNALS
 from onward.rundir.heartbeat import import_facts
@@ -67,6 +68,7 @@ def _run(arguments: list[str], working_folder: str) -> None:
             runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]
         else:  # in `__main__` itself, whose globals must outlive the script for its threads and `atexit`
             main.__file__ = os.path.abspath(arguments[0])
+            vars(main).update(__cached__=None, __loader__=SourceFileLoader("__main__", main.__file__))
             with open(main.__file__, "rb") as file:
                 code = compile(file.read(), main.__file__, "exec", dont_inherit=True)
             exec(code, vars(main))

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import UsageError
-from onward.rundir.fresh import NOT_WITH_A_MIRROR
 
 
 def _own_address(endpoint: str) -> str | None:
@@ -52,8 +51,6 @@ class Options:
     def __post_init__(self) -> None:
         if self.nnodes > 1 and not self.rdzv_endpoint:
             raise UsageError("--nnodes needs --rdzv-endpoint HOST:PORT, the same on every machine, naming the first.")
-        if self.fresh and self.mirror:
-            raise UsageError(NOT_WITH_A_MIRROR)
         if self.fresh and self.nnodes > 1:
             raise UsageError(
                 "With several machines, each would move the others' run aside. Leave out --fresh, and choose another "

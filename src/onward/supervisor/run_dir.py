@@ -42,6 +42,8 @@ class RunDir:
     def move_to(self, path: Path, *, exclusive: bool = False) -> None:
         if self.folder is not None and self.folder.path == path:
             return
+        if exclusive:
+            Folder(path).refuse_if_users()
         left = self.folder if self._made_here else None
         self.close()
         self.folder, self._made_here = Folder(path), not path.exists()
@@ -86,6 +88,10 @@ class RunDir:
     def settle_for_default(self) -> None:
         """Takes the default folder, for a script that has not named one and may never."""
         if self.folder is None:
+            try:
+                Folder(self._default).refuse_if_users()
+            except UsageError:
+                self._default /= "run"
             self.move_to(self._default)
             say(f"The output is kept in {self._default}. Choose another folder with --dir.")
 

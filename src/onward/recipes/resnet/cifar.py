@@ -67,6 +67,7 @@ def download(name: str, cache: Path) -> Path:
             if not folder.is_dir():
                 note(f"Downloading {url} into {cache}.")
                 pooch.get_logger().setLevel("WARNING")
+                was_there = (cache / kind.archive).exists()
                 archive = pooch.retrieve(url, kind.checksum, kind.archive, cache)
                 draft.mkdir(exist_ok=True)
                 with tarfile.open(archive) as tar:
@@ -75,7 +76,8 @@ def download(name: str, cache: Path) -> Path:
                             with open(draft / Path(member.name).name, "wb") as file:
                                 shutil.copyfileobj(source, file)
                 draft.rename(folder)
-                os.unlink(archive)
+                if not was_there:
+                    os.unlink(archive)
     except (OSError, ValueError, tarfile.TarError) as error:
         raise onward.UsageError(
             f"{url} could not be fetched into {cache}: {error}\nFetch and unpack it by hand, and give its folder with "
