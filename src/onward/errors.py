@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import signal
 import sys
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ LOST_CONTACT = re.compile(
     r"Connection (closed|reset) by peer|Read error|Broken pipe|connectFullMesh|Dist(Backend|Network|Store)Error"
 )
 """How torch's errors say that another rank is gone."""
+IMPORTED = time.time_ns()
+"""When this process imported Onward."""
 
 
 class Explained(Exception):

@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any
 
 from onward.checkpoint.save_policy import SaveReason
-from onward.context.settings import Settings, whole_number
+from onward.context.settings import Location, Settings, whole_number
 from onward.core.run_state import Position
 from onward.errors import UsageError, as_interrupt, entry_point, exit_plainly
 from onward.guard.micro_batch import Split
@@ -17,6 +17,7 @@ from onward.guard.step import Step
 from onward.loop.driver import LoopDriver
 from onward.loop.executor import Clip, LossFunctionExecutor, Reduction
 from onward.loop.global_batch import Grouping
+from onward.outputs import stand_ins
 from onward.policy import Policy
 from onward.rundir.trackers import Callback
 
@@ -48,10 +49,12 @@ class Run:
         config: A mapping to store, such as `vars(args)`. Changes are announced at a resume.
         seed: The seed of the data's order and augmentation. By default it is `torch.initial_seed()` at the first start.
         policy: How many faults the run absorbs before it halts.
-        accept: "data", "model" or both, to go on though that has changed since the checkpoint.
+        accept: Any of "data", "model" and "settings", to go on though that has changed since the checkpoint.
         progress: Whether to show a live bar on a terminal, and a line now and then in a log.
         tensorboard: Whether to write TensorBoard's event files into the run's folder.
         callbacks: Functions that get each journal event and each record of metrics, as a dict.
+        outputs: Folders whose files are all kept with the checkpoints, besides those that the script is seen to write.
+        exclude: Paths or patterns, such as "samples" or "*.png", of files that are not to be kept.
     """
 
     @entry_point()
@@ -73,6 +76,8 @@ class Run:
         progress: bool = True,
         tensorboard: bool = False,
         callbacks: Iterable[Callback] = (),
+        outputs: Location | Iterable[Location] = (),
+        exclude: Location | Iterable[Location] = (),
     ) -> None:
         self._tracked, self._progress = tracked, progress
         self._settings = Settings.parse(
@@ -89,8 +94,11 @@ class Run:
             tensorboard,
             callbacks,
             mirror,
+            outputs,
+            exclude,
         )
         self.directory = self._settings.directory
+        stand_ins.begin(self.directory)
         self._latest: LoopDriver | None = None
         self._open = False
 

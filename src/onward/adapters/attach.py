@@ -11,7 +11,8 @@ from onward.context.settings import Location, Settings
 from onward.errors import UsageError, entry_point
 from onward.integrations import attachment, first_draws
 from onward.integrations.options import AttachOptions, private_claims
-from onward.rundir import fresh, naming
+from onward.outputs import stand_ins
+from onward.rundir import fresh, identity, naming
 from onward.rundir.heartbeat import CHANNEL
 from onward.utils import urls
 
@@ -31,8 +32,8 @@ def attach(directory: Location, **options: Any) -> None:
 
     Args:
         directory: The run's folder. `ONWARD_DIR` and the options of `onward run` take precedence.
-        **options: `every`, `keep`, `keep_every`, `best`, `spare`, `mirror`, `policy`, `accept`, `tensorboard` and
-            `callbacks`, as for `Run`.
+        **options: `every`, `keep`, `keep_every`, `best`, `spare`, `mirror`, `policy`, `accept`, `tensorboard`,
+            `callbacks`, `outputs` and `exclude`, as for `Run`.
     """
     if unknown := options.keys() - set(_OPTIONS):
         raise UsageError(f"onward.attach has no option {min(unknown)!r}. Its options are {', '.join(_OPTIONS)}.")
@@ -40,9 +41,15 @@ def attach(directory: Location, **options: Any) -> None:
     root = naming.absolute(os.environ.get("ONWARD_DIR") or directory)
     Settings.parse(root, folder=root, **options)  # a mistake shows here, and not after the model has loaded
     if not os.environ.get("ONWARD_DIR"):
-        fresh.move_aside(root)
+        fresh.move_aside(root, logs=False)
+    stand_ins.begin(root)
     shared = os.environ.get("ONWARD_DIR") and os.environ.get(CHANNEL)
     first_draws.note(root, options["mirror"])
     attachment.ask(
-        AttachOptions(root, options, naming.absolute(shared) if shared else private_claims(uuid.uuid4().hex))
+        AttachOptions(
+            root,
+            options,
+            naming.absolute(shared) if shared else private_claims(uuid.uuid4().hex),
+            outside=frozenset(identity.turns()),
+        )
     )

@@ -5,12 +5,11 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import Any
 
-from onward.context.settings import Location
+from onward.context.settings import Location, Settings
 from onward.errors import UsageError, entry_point
 from onward.integrations import attachment
 from onward.integrations.options import AttachOptions
 from onward.policy import Policy
-from onward.rundir import naming
 from onward.utils import urls
 
 __all__ = ["fit"]
@@ -44,5 +43,5 @@ def fit(
         **options: The keyword arguments of `trainer.fit`.
     """
     settings = {"every": every, "keep": keep, "spare": spare, "policy": policy, "mirror": urls.as_url(directory)}
-    with attachment.asking(AttachOptions(naming.claim(directory), settings)):
+    with attachment.asking(AttachOptions(Settings.parse(directory).directory, settings)):
         trainer.fit(*arguments, **options)

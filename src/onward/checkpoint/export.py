@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,18 @@ import torch
 
 from onward.checkpoint import loading, tensor_file
 from onward.errors import UsageError
+from onward.rundir import checkpoint_index, listing
+from onward.rundir.checkpoint_index import Damaged
 from onward.utils import pytree, units, urls
 from onward.utils.atomic_write import replacing
 
 
-def export_weights(source: Path, out: Path, which: str, name: str | None, *, untie: bool = False) -> str:
+def export_weights(source: Path, out: Path, which: str | None, name: str | None, *, untie: bool = False) -> str:
     """Returns what was done. `out` is replaced only by a whole file."""
     as_folder = out.suffix not in (".safetensors", ".pt", ".pth", ".bin") or out.is_dir()
     if out.resolve().parent.joinpath("manifest.json").exists() and out.name.startswith(("state.", "rank-")):
         raise UsageError(f"{out} is part of a checkpoint. Choose another name.")
-    stored = loading.choose(source, which)
+    stored, remark = _choose(source, which)
     source = Path(urls.shown(str(source))) if urls.as_url(source) else source
     modules = [key for key, notes in stored.state.get("notes", {}).items() if notes["kind"] == "module"]
     name = name or (modules[0] if len(modules) == 1 else "model")
@@ -31,7 +34,7 @@ def export_weights(source: Path, out: Path, which: str, name: str | None, *, unt
             f"{source} has no module named {name!r}. Choose with --name: {', '.join(modules) or 'there is none'}."
         )
     if as_folder:
-        return _export_folder(stored, name, out)
+        return _export_folder(stored, name, out) + remark
     weights, tied = stored.state["tracked"][name], {}
     if out.suffix == ".safetensors":
         first = {id(value): key for key, value in reversed(weights.items())}
@@ -47,7 +50,44 @@ def export_weights(source: Path, out: Path, which: str, name: str | None, *, unt
         f" Tied weights are written once, without {units.some(list(tied), 3)}, as safetensors.torch.load_model "
         f"expects. For a strict load_state_dict, add --untie."
     )
-    return f"Wrote {name} at {stored.checkpoint} to {out} ({units.size(written)}).{advice * bool(tied)}"
+    return f"Wrote {name} at {stored.checkpoint} to {out} ({units.size(written)}).{advice * bool(tied)}{remark}"
+
+
+def _choose(source: Path, which: str | None) -> tuple[loading.LoadedCheckpoint, str]:
+    """By default takes what the script would save: the best if its framework loads that at the end."""
+    if which not in (None, "best") or (source / checkpoint_index.MANIFEST).exists():
+        return loading.choose(source, which or "latest"), ""
+    best = (latest := loading.choose(source, "latest")).state.get("best")
+    if which is None and not (best and best["is_result"]):
+        return latest, " That is the latest; the script also keeps a best, which --which best gives." * bool(best)
+    if not best or best["step"] is None:
+        return loading.choose(source, "best"), ""
+    try:
+        remark = " That is the best, which the script loads at its end. For the last step, use --which latest."
+        return loading.choose(source, best["step"]), remark * (which is None)
+    except UsageError:
+        raise UsageError(
+            f"The best model is that of step {best['step']:,}, whose checkpoint the run no longer has. Use the "
+            "script's "
+            f"own {best['path']}, or --which latest."
+        ) from None
+
+
+def _processor_files(stored: loading.LoadedCheckpoint) -> dict[str, bytes]:
+    """Returns the tokenizer's or processor's, by path."""
+    path, manifest, prefix = stored.checkpoint.path, stored.manifest, f"{listing.IN_RUN}{listing.PROCESSOR}/"
+    files = listing.read(path, manifest, 0).files if listing.ranks_in(manifest) else {}
+    found = {}
+    for name, one in files.items():
+        if (
+            name.startswith(prefix)
+            and one.parts is not None
+            and re.fullmatch(r"(\w[^/]*/)?\w[^/]*", rest := name.removeprefix(prefix))
+        ):
+            for part in one.parts:
+                checkpoint_index.obtain_file(path, manifest, part)
+            found[rest] = b"".join(checkpoint_index.path_of(path, manifest, part).read_bytes() for part in one.parts)
+    return found
 
 
 def _as_safetensors(
@@ -61,7 +101,7 @@ def _as_safetensors(
 
 
 def _export_folder(stored: loading.LoadedCheckpoint, name: str, out: Path) -> str:
-    """Writes the files that transformers or PEFT opens. Others in the folder, such as a tokenizer's, stay."""
+    """Writes the files that transformers or PEFT opens. Others in the folder stay."""
     if (model := stored.state.get("pretrained", {}).get(name)) is None:
         raise UsageError(
             f"{out} must be a file whose name ends in .safetensors, or in .pt for torch.load. A folder can be written "
@@ -75,9 +115,17 @@ def _export_folder(stored: loading.LoadedCheckpoint, name: str, out: Path) -> st
         else _as_safetensors(name, held)
         for file, held in model["files"].items()
     }
+    try:
+        processor = {out / file: tensor_file.Contents(data) for file, data in _processor_files(stored).items()}
+    except Damaged as damage:
+        raise UsageError(f"The tokenizer of {stored.checkpoint} is damaged: {damage}. Export another step.") from None
+    files = processor | files
     size = units.size(sum(map(len, files.values())))
     with replacing(*files, advice=f"It needs {size}.") as drafts:
         for draft, data in zip(drafts, files.values(), strict=True):
             tensor_file.write_synced(draft, data)
     what = f"{name}.{model['place']}".rstrip(".")
-    return f"Wrote {what} at {stored.checkpoint} to {out} ({size}), for {model['opener']}. It holds no tokenizer."
+    return (
+        f"Wrote {what} at {stored.checkpoint} to {out} ({size}), for {model['opener']}."
+        + " It holds no tokenizer." * (not processor)
+    )

@@ -13,6 +13,7 @@ from onward.checkpoint import tensor_file
 from onward.checkpoint.frozen import FrozenFile, FrozenWeights
 from onward.checkpoint.staging import Staging
 from onward.distributed.comm import Communicator
+from onward.outputs.storing import Capture
 from onward.rundir.checkpoint_index import Manifest
 from onward.state.serialization import Encoder
 from onward.utils import digests
@@ -47,6 +48,8 @@ class Snapshot:
     """It refers to the live tensors, so it is void once training goes on."""
     frozen: FrozenFile | None = None
     """The frozen weights, if it is this rank that sees to their file."""
+    outputs: Capture | None = None
+    """The script's own files."""
 
     @classmethod
     def take(

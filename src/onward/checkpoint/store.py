@@ -14,7 +14,7 @@ from pathlib import Path
 from onward.checkpoint import tensor_file
 from onward.checkpoint.snapshot import Snapshot
 from onward.distributed.comm import Communicator
-from onward.rundir import checkpoint_index, retention
+from onward.rundir import checkpoint_index, listing, retention
 from onward.rundir.checkpoint_index import Checkpoint, Damaged, FileEntry, Unreadable
 from onward.rundir.layout import Folder, make_folder, make_link, sync_folder
 from onward.rundir.retention import Retained
@@ -69,6 +69,7 @@ def publish(
     """Writes every rank's part, and then makes the checkpoint exist by one rename. Returns what prevented that."""
     partial = checkpoint_dir / (checkpoint_index.PARTIAL + name)
     files: dict[str, FileEntry] = {}
+    pieces: dict[str, int] = {}
 
     def on_all_ranks(action: Callable[[], None], *, wanted: bool) -> OSError | None:
         failure = None
@@ -90,10 +91,15 @@ def publish(
             snapshot.frozen.write(partial, progress)
         for file, data in snapshot.files.items():
             files[file] = tensor_file.write_synced(partial / file, data, progress)
+        if snapshot.outputs is not None and snapshot.files:
+            text, sizes = snapshot.outputs.store(partial, progress)
+            pieces.update(sizes)
+            file = listing.name_for(comm.rank)
+            files[file] = tensor_file.write_synced(partial / file, [memoryview(text)])
 
     def commit() -> None:
         nonlocal partial
-        manifest = checkpoint_index.seal(replace(first, files=listed, frozen=shared).to_dict())
+        manifest = checkpoint_index.seal(replace(first, files=listed, frozen=shared, outputs=kept).to_dict())
         tensor_file.write_synced(partial / checkpoint_index.MANIFEST, [memoryview(manifest)])
         if any(leader != comm.leader and (written or frozen_file) for leader, written, frozen_file in parts):
             (partial / checkpoint_index.ELSEWHERE).touch()
@@ -108,6 +114,7 @@ def publish(
         parts = comm.all_gather((comm.leader, files, {one.name: one.entry for one in [snapshot.frozen] if one}))
         listed = {file: entry for _, written, _ in parts for file, entry in written.items()}
         shared = {file: entry for _, _, frozen_file in parts for file, entry in frozen_file.items()}
+        kept = {piece: size for sizes in comm.all_gather(pieces) for piece, size in sizes.items()}
         first = comm.broadcast(snapshot.manifest)
         if any(leader for leader, _, _ in parts):  # so that what the first rank lists exists on every machine
             failure = on_all_ranks(commit, wanted=comm.leads and not comm.is_main)
@@ -117,6 +124,24 @@ def publish(
         with suppress(OSError):
             partial.rmdir()  # the disk had no room for its mark
     return failure
+
+
+def _room_held(victims: list[Path], others: list[Path]) -> list[int]:
+    """Returns the bytes that deleting each in turn would free, with the script's files that only they still hold."""
+    pieces: dict[Path, set[str]] = {}
+    for path in {*victims, *others}:
+        with suppress(Damaged):
+            pieces[path] = set(checkpoint_index.read_manifest(path).outputs)
+    sizes = []
+    for victim in victims:
+        last = pieces.pop(victim, set()).difference(*pieces.values())
+        shared = [victim.parent / checkpoint_index.OUTPUTS / name for name in last]
+        held = [file.stat() for file in shared if file.exists()]
+        sizes.append(
+            sum(file.stat().st_size for file in victim.iterdir())
+            + sum(one.st_size for one in held if one.st_nlink == 1)
+        )
+    return sizes
 
 
 class Store:
@@ -176,6 +201,7 @@ class Store:
         offers = comm.all_gather(self._destination(snapshot.step) if comm.leads else (0, []))
         name = checkpoint_index.name_for(snapshot.step, max(serial for serial, _ in offers))
         checkpoint_dirs = offers[comm.leader][1][: min(len(dirs) for _, dirs in offers if dirs)]
+        growth = sum(comm.all_gather(snapshot.outputs.new_bytes if snapshot.outputs else 0))
         refusals: list[WriteError] = []
         freed: list[str] = []
         for checkpoint_dir in checkpoint_dirs:
@@ -194,6 +220,16 @@ class Store:
             if error is None:
                 self._deleted_in_vain = False
                 self.prune()
+                if snapshot.outputs is not None:
+                    snapshot.outputs.release()
+                # Older checkpoints hold files that the script has deleted to make room for its next ones.
+                if (
+                    growth
+                    and comm.leads
+                    and (free := Disk.under(checkpoint_dir).free) is not None
+                    and free < 2 * growth
+                ):
+                    freed += self._make_room(checkpoint_dir, OSError(errno.ENOSPC, ""), 2 * growth, surely=False)
                 return SaveResult(checkpoint_dir / name, need, refusals, freed)
             refusals.append(
                 WriteError(checkpoint_dir, error.errno, error.strerror or str(error), Disk.under(checkpoint_dir))
@@ -238,10 +274,11 @@ class Store:
             for checkpoint_dir in self._folder.own_checkpoint_dirs():
                 self._shared.remove_unused(checkpoint_dir)
 
-    def _make_room(self, checkpoint_dir: Path, error: OSError, need: int) -> list[str]:
+    def _make_room(self, checkpoint_dir: Path, error: OSError, need: int, *, surely: bool = True) -> list[str]:
         """Deletes as few checkpoints as should do, and returns their names.
 
         If that has failed, the room went to someone else, and nothing more is deleted until a save has worked.
+        With `surely`, none is deleted unless that would be enough.
         """
         if error.errno not in _OUT_OF_ROOM or self._deleted_in_vain:
             return []
@@ -255,7 +292,7 @@ class Store:
                 for index, (checkpoint, _) in enumerate(inventory)
                 if index not in safe and checkpoint.path.parent.resolve() == checkpoint_dir.resolve()
             ]
-            sizes = [sum(file.stat().st_size for file in victim.iterdir()) for victim in victims]
+            sizes = _room_held(victims, [checkpoint.path for checkpoint, _ in inventory])
         except (OSError, Unreadable):
             return []
         free = Disk.under(checkpoint_dir).free
@@ -263,11 +300,13 @@ class Store:
             least, enough = need - free, need - free + _ROUNDING
         else:  # a quota does not show what is left, so about one checkpoint's worth goes
             least = enough = need * 9 // 10
-        if sum(sizes) < least:
+        if surely and sum(sizes) < least:
             return []
         chosen = [victim for number, victim in enumerate(victims) if sum(sizes[:number]) < enough]
         for victim in chosen:
             checkpoint_index.remove(victim)
+        with suppress(OSError, Unreadable):
+            self._shared.remove_unused(checkpoint_dir)
         return [victim.name for victim in chosen if not os.path.exists(victim)]
 
     @staticmethod

@@ -73,7 +73,8 @@ class Uploader:
                 self._failed(error)
             elif url.startswith("file://"):
                 raise UsageError(
-                    f"The mirror {url} cannot be made, since {absent_mount(Path(url.removeprefix('file://'))) or error}. "
+                    f"The mirror {url} cannot be made, since "
+                    f"{absent_mount(Path(url.removeprefix('file://'))) or error}. "
                     "Mount its disk, or check the URL. For a new mirror, make the folder that is to hold it."
                 ) from None
             else:

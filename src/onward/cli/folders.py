@@ -111,7 +111,9 @@ def export(
     out: Annotated[
         Path, typer.Argument(help="A .safetensors file, .pt for torch.load, or a folder for from_pretrained.")
     ],
-    which: Annotated[str, typer.Option(help="'latest', 'best' or a step.")] = "latest",
+    which: Annotated[
+        str | None, typer.Option(help="'latest', 'best' or a step. By default the model that the script would save.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="The tracked module, if there are several.")] = None,
     untie: Annotated[bool, typer.Option("--untie", help="Write tied weights under each of their names.")] = False,
 ) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -15,6 +16,7 @@ from onward.explain.status import status
 from onward.mirror.editing import editing, refuse_if_behind
 from onward.mirror.locating import STATUS, open_run
 from onward.rundir import checkpoint_index, rewinding
+from onward.rundir.layout import Folder
 from onward.rundir.mirror_state import MirrorState
 from onward.utils import units, urls
 from onward.utils.log import say
@@ -83,12 +85,16 @@ def fork(
         raise UsageError("NEW must be a folder. Give the fork a mirror of its own when you start it.")
     if os.path.lexists(new) and (not new.is_dir() or any(new.iterdir())):
         raise UsageError(f"{new} exists already. Choose another folder.")
-    parent = open_run(directory, (*STATUS, "metrics", "course", "steps", "first-draws"))
+    parent = open_run(
+        directory, (*STATUS, "metrics", "course", "steps", "first-draws", "identity", "loggers", "diversion")
+    )
     plan = rewinding.Plan.make(parent, step, status(parent)["step"])
     rewinding.fork(parent, new.absolute(), plan)
     for line in (f"Forked {parent} at step {plan.step:,}. {plan.describe_replay()}", *plan.caveats):
         say(line)
-    say(f"Train it with: onward run --dir {new} -- COMMAND")
+    if (fork := Folder(new)).diversion.exists():
+        say(f"What its script writes to the places of the parent's files will go to {fork.diverted}.")
+    say(f"Train it with: onward run --dir {shlex.quote(str(new))} -- COMMAND")
 
 
 def samples(

@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -48,6 +49,14 @@ def run(
     ] = None,
     keep: Annotated[int | None, typer.Option(min=1, help="How many checkpoints to keep. The default is 4.")] = None,
     spare: Annotated[Path | None, typer.Option(help="A folder on another disk, for when the first is full.")] = None,
+    outputs: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="Keep all files in this folder with the checkpoints. It may be repeated."),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Do not keep these of the script's files. It may be repeated."),
+    ] = None,
     attach: Annotated[bool, typer.Option(help="Protect a Hugging Face Trainer or Lightning in the script.")] = True,
     deterministic: Deterministic = False,
     restart_args: Annotated[
@@ -92,13 +101,18 @@ def run(
     if cadence is not None:
         SavePolicy.parse(cadence)  # a mistake shows here, and not after the model has loaded
     settings = {"every": cadence, "keep": keep, "spare": spare and str(spare.expanduser().absolute())}
+    if odd := next((one for one in outputs or () if urls.as_url(one) or one.is_file()), None):
+        raise UsageError(f"--outputs is {odd}. Give a folder on this machine.")
+    kept = {"outputs": [str(one.expanduser().absolute()) for one in outputs] if outputs else None, "exclude": exclude}
     try:
         added = tuple(shlex.split(restart_args))
     except ValueError as error:
         raise UsageError(f"--restart-args cannot be split into words: {str(error).lower()}. Mend its quotes.") from None
+    typed = sys.argv[1 : -len(command)]
     options = Options(
+        invocation=("onward", *map(urls.redact, typed[: -1 if typed[-1:] == ["--"] else None])),
         attach=attach,
-        settings={name: value for name, value in settings.items() if value is not None},
+        settings={name: value for name, value in (settings | kept).items() if value is not None},
         restart_args=added,
         deterministic=deterministic,
         fresh=secrets.token_hex(8) if fresh and not slurm.was_requeued() else None,

@@ -46,6 +46,7 @@ class RunContext:
     def __init__(self, settings: Settings, tracked: Tracked) -> None:
         self.settings, self.policy, self.tracked = settings, settings.policy, tracked
         exit_if_importing_as_a_worker()
+        self._environment = dict(os.environ)
         rank, world = rank_and_world()
         if os.environ.get(DETERMINISTIC) == "1":
             devices.make_deterministic()
@@ -96,6 +97,9 @@ class RunContext:
             stack.callback(self.signals.remove)
             self.exit_stack = stack.pop_all()
             """Closing it releases all of this, and undoes every patch."""
+
+    def resuming_command(self) -> str:
+        return naming.resuming_command(self._environment, naming.claimed_folders())
 
     def _waits_for_device(self) -> bool:
         return "heartbeat" in vars(self) and self.heartbeat.waiting

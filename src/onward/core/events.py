@@ -72,16 +72,20 @@ def warn_of_storage(context: RunContext, store: Store, each: int) -> None:
         context.journal.record("warning", message, free=disk.free, needed=count * each)
 
 
-def _what_is_safe(checkpoints: CheckpointManager) -> str:
+def _what_is_safe(context: RunContext, checkpoints: CheckpointManager) -> str:
     step = checkpoints.safe_step
-    return "Nothing is saved." if step is None else f"Step {step:,} is saved; the same command resumes from there."
+    return (
+        "Nothing is saved."
+        if step is None
+        else f"Step {step:,} is saved; {context.resuming_command()} resumes from there."
+    )
 
 
 def record_sudden_exit(context: RunContext, checkpoints: CheckpointManager, step: int) -> None:
     """Records that a second Ctrl-C is ending the process."""
     context.heartbeat.note_ending("stopped")
     context.journal.record(
-        "stopped", f"Stopped at once. {_what_is_safe(checkpoints)}", step=step, signal="SIGINT", saved=False
+        "stopped", f"Stopped at once. {_what_is_safe(context, checkpoints)}", step=step, signal="SIGINT", saved=False
     )
 
 
@@ -96,13 +100,15 @@ def record_ending(
         ending, name = "stopped", signal.Signals(error.signal_number).name
         lost = "" if error.saved else f" Step {position.step:,} could not be saved: {checkpoints.failure}"
         why = "Stopped for a restart" if error.signal_number == RESTART else f"Stopped by {name}"
-        record(ending, f"{why}.{lost} {_what_is_safe(checkpoints)}", **place, signal=name, saved=error.saved)
+        record(ending, f"{why}.{lost} {_what_is_safe(context, checkpoints)}", **place, signal=name, saved=error.saved)
     elif isinstance(error, SystemExit | KeyboardInterrupt):
         ending = "exited"
         record("stopped", **place, signal=None, saved=False)
     elif isinstance(error, Halt):
         own = isinstance(error, RankMismatch) and "has waited" in str(error)  # only this rank knows
         record(ending := "halted", str(error), aloud=False, own=own, **place)
+        if checkpoints.safe_step is not None and (command := context.resuming_command()).startswith("`"):
+            record("notice", f"To go on with this run, and not begin another, use {command}.")
     else:
         ending, trace = kind_of(error, context.comm.world), "".join(traceback.format_exception(error))[-8000:]
         record("crashed", own=True, **place, kind=ending, error=one_line(error), traceback=trace)

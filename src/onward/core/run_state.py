@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -111,6 +112,14 @@ class TrainingState(Protocol):
 
     def restore(self, stored: LoadedCheckpoint) -> bool:
         """Loads everything, at the checkpoint's own place in the loop. Returns whether a change was accepted."""
+
+    def is_another_training(self) -> bool:
+        """Tells whether the script would not train the weights of the finished run that it has loaded."""
+        return False
+
+    def after_files(self, are_kept: Callable[[str], bool]) -> None:
+        """Is called once the script's files are restored. `are_kept` tells whether those in a folder are."""
+        return
 
     def capture(self, position: LoopPosition) -> dict[str, Any]:
         """Returns the state to store, which may refer to live tensors. Keys under "run" join the session's."""

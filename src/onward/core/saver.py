@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from onward.checkpoint.manager import CheckpointManager
@@ -14,6 +15,7 @@ from onward.checkpoint.snapshot import Snapshot
 from onward.context.run_context import RunContext
 from onward.core import ending
 from onward.core.run_state import LoopPosition, RunState, TrainingState
+from onward.core.script_files import ScriptFiles
 from onward.guard.health_monitor import HealthMonitor
 from onward.rundir import checkpoint_index, journal
 from onward.rundir.heartbeat import Activity
@@ -28,11 +30,14 @@ class Saver:
         state: The driver's part of each checkpoint.
         health: What checks the weights before they are saved.
         checkpoints: What writes them.
+        files: The script's own files.
     """
 
     def __init__(
-        self, context: RunContext, state: TrainingState, health: HealthMonitor, checkpoints: CheckpointManager
-    ) -> None:
+        self, context: RunContext, state: TrainingState, health: HealthMonitor, checkpoints: CheckpointManager,
+        files: ScriptFiles,
+    ) -> None:  # fmt: skip
+        self._files = files
         self._context, self._state, self._health, self._checkpoints = context, state, health, checkpoints
         self._comm, self._journal = context.comm, context.journal
         self._owner = os.getpid(), threading.get_ident()
@@ -41,6 +46,7 @@ class Saver:
         """Whether anything has happened since the last snapshot."""
         self._best: float | None = None
         self._best_is_unsaved = False
+        self._best_of = str(context.settings.best)
         self._failures = FailureRate.of(
             journal.events_backward(context.folder) if context.comm.is_main else (), time.monotonic()
         )
@@ -65,6 +71,11 @@ class Saver:
             self._best, self._best_is_unsaved = values[best.metric], True
             return True
         return False
+
+    def note_best(self, of: str, value: float) -> None:
+        """Takes a framework's word that the present weights are the best so far."""
+        self._best_of, self._best, self._best_is_unsaved = of, value, True
+        self.request(SaveReason.BEST)
 
     def drop_unsaved_best(self) -> None:
         self._best_is_unsaved = False
@@ -127,7 +138,7 @@ class Saver:
             {log.path.stem: log.unwritten() for log in context.decision_logs},
             {log.path.name: len(log.records) for log in context.decision_logs},
         )  # fmt: skip
-        best: Any = {"of": str(context.settings.best), "value": self._best} if self._best_is_unsaved else None
+        best: Any = {"of": self._best_of, "value": self._best} if self._best_is_unsaved else None
         best = self._comm.broadcast(best)
         manifest = checkpoint_index.Manifest(
             *position.public, position.loop, round(time.time(), 3), reason.stored, resumable, best,
@@ -137,10 +148,13 @@ class Saver:
         state = self._state.capture(position)
         state |= {"config": context.settings.config, "run": state.get("run", {}) | run.to_dict()}
         self._best_is_unsaved = False
-        return self._checkpoints.snapshot(state, manifest, self._comm, live=live)
+        outputs = self._files.capture()
+        return replace(self._checkpoints.snapshot(state, manifest, self._comm, live=live), outputs=outputs)
 
     def submit(self, snapshot: Snapshot, stall: float = 0.0) -> None:
         """Starts to write a snapshot of the present state, for which training has stood still for `stall` seconds."""
+        if self._comm.is_main and not self._state.is_another_training():
+            self._context.settings.identity.write(self._context.folder)
         self._checkpoints.submit(snapshot, stall)
         if snapshot.manifest.resumable:
             self._request, self.dirty = SaveReason.NONE, False

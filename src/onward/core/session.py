@@ -19,6 +19,7 @@ from onward.core import ending, events, rollback, step_records
 from onward.core.callbacks import SessionCallback
 from onward.core.run_state import LoopPosition, PendingRestore, Position, RunState, TrainingState
 from onward.core.saver import Saver
+from onward.core.script_files import ScriptFiles
 from onward.data.cursor import DataCursor, Interrupted, LoadedBatch
 from onward.distributed import step_sync
 from onward.errors import Halt, Stopped
@@ -96,7 +97,8 @@ class Session:
             context.tracked.untrained, context.comm.leader, context.mirroring.uploading if context.mirroring else set,
         )  # fmt: skip
         context.exit_stack.callback(self.checkpoints.close)
-        self.saver = Saver(context, state, self.health, self.checkpoints)
+        self.files = ScriptFiles(context)
+        self.saver = Saver(context, state, self.health, self.checkpoints, self.files)
         self._comm, self._journal, self._heartbeat = context.comm, context.journal, context.heartbeat
         self._divergence: Divergence | None = None
         self._logged_loss: float | None = None
@@ -130,6 +132,7 @@ class Session:
                 events.note_kernels(context)
                 context.metrics.rewind(0, {"latest": {}, "at_step": 0})
                 context.step_log.begin(0)
+                self.files.begin()
                 self._enter(Phase.RUNNING)
             else:
                 if self.state.check(stored):
@@ -144,6 +147,7 @@ class Session:
                     context.rollback_log.note_cut(stored.checkpoint.step, stored.checkpoint.serial)
                 self._hold_edits(stored)
                 self.state.load(stored)
+                self.files.restore(stored, overwrites=False, cuts=False)  # the way to the place may read them
             self.checkpoints.store.open()
             if context.mirroring is not None:
                 context.mirroring.start(
@@ -208,6 +212,10 @@ class Session:
         context.step_log.begin(position.step)
         if self.state.restore(stored):
             self.request_save(SaveReason.CHANGED)
+        finished = not self.pending.rolled_back and self.files.had_finished(stored)
+        self.files.restore(stored, overwrites=not finished, cuts=not (finished and self.state.is_another_training()))
+        self.files.begin()
+        self.state.after_files(self.files.keeps)
         self._enter(Phase.RUNNING)
         self.vote_next()
         self.pending, self.position, run = None, replace(position, data=revive(position.data)), RunState.of(stored)
@@ -324,6 +332,7 @@ class Session:
         now = self.position
         self.position = replace(now, step=now.step + 1, batch=now.batch + 1, data=data.state_dict())
         self.saver.dirty = True
+        self.files.note_step()
 
     def review_manual_step(self, *, defer: bool = False) -> None:
         """Judges the last step by its gradients and the loss that it logged, as far as it did not go through `step`.

@@ -36,7 +36,7 @@ class Difference:
     step: int
     rank: int
     kind: str
-    """One of "batch", "random", "rate", "state", "untracked" and "course"."""
+    """One of "batch", "random", "rate", "state", "untracked", "course" and "files"."""
     what: str
     cause: str
 

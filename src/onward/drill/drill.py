@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from onward.drill import faults
+from onward.drill import faults, saved_models
 from onward.drill.comparison import Difference, first_difference
 from onward.drill.runner import DrillResult, DrillRunner
 from onward.errors import Explained, UsageError
@@ -54,6 +54,7 @@ def _judged(row: Row, calm: DrillResult, other: DrillResult, usual: float | None
     if not other.finished:
         return replace(row, survived=False, exact=False, remark=f"It did not reach the end:\n{last_words(other)}")
     difference = first_difference(calm.traces, other.traces, resumed=usual is not None)
+    difference = difference or saved_models.difference(calm.models, other.models, calm.traces[0][-1]["step"])
     lost = None if usual is None else round(max(0.0, other.seconds - usual), 2)
     return replace(row, survived=True, exact=difference is None, seconds_lost=lost, difference=difference)
 

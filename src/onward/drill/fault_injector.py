@@ -90,7 +90,7 @@ class FaultInjector(SessionCallback):
             self._lose_machine()
 
     def _lose_machine(self) -> None:
-        """Deletes all that the run has on this disk, but for the drill's own files, and dies."""
+        """Deletes all that the run and its script have on this disk, but for the drill's own files, and dies."""
         context = self._context
         assert context.mirroring is not None
         self._session.checkpoints.wait()
@@ -98,7 +98,7 @@ class FaultInjector(SessionCallback):
         if context.comm.any(bool(self._take("machine-lost"))):
             context.mirroring.close()
             for path in context.folder.path.iterdir() if context.comm.is_main else ():
-                if not path.name.startswith(("trace-", "injected-")) and path.suffix != ".lock":
+                if not path.name.startswith(("trace-", "injected-", "diversion.")) and path.suffix != ".lock":
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
             context.comm.any(False)
             _die()

@@ -8,10 +8,11 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from onward.drill import saved_models
 from onward.rundir import checkpoint_index, jsonl
 from onward.rundir.drill_plan import PLAN, DrillPlan, marker_of, mirror_of, trace_of
 from onward.rundir.heartbeat import MIRROR
@@ -33,6 +34,8 @@ class DrillResult:
     """For each rank: the last record of each step, and then the ending."""
     injected: list[bool]
     output: str
+    models: dict[str, str]
+    """A digest of each model that the script has saved, by path."""
 
     @property
     def finished(self) -> bool:
@@ -86,10 +89,18 @@ class DrillRunner:
         folder, log, file = Folder(self.scratch / name), self.scratch / f"{name}.log", self.scratch / f"{name}.json"
         if start is not None:
             shutil.copytree(start, folder.checkpoints / start.name)
-            for shared in (start.parent / checkpoint_index.FROZEN, Folder(start.parents[1]).first_draws):
+            for shared in (
+                start.parent / checkpoint_index.FROZEN,
+                start.parent / checkpoint_index.OUTPUTS,
+                Folder(start.parents[1]).first_draws,
+            ):
                 if shared.exists():
                     shutil.copytree(shared, folder.path / shared.relative_to(start.parents[1]), copy_function=os.link)
         plan.write(file)
+        folder.path.mkdir(exist_ok=True)
+        folder.trainer_lock.touch()  # which shows that the next file is not a user's
+        with closing(jsonl.AppendLog(folder.diversion)) as diversion:
+            diversion.append({"divert": os.sep}, {"spare": str(self.scratch)})
         options = replace(self.options, directory=folder.path, hang_timeout=hang_timeout)
         handled = 0
         while True:
@@ -104,7 +115,9 @@ class DrillRunner:
             raise SystemExit(code)
         shutil.rmtree(mirror_of(folder.path), ignore_errors=True)
         traces = [_trace(trace_of(folder.path, rank)) for rank in range(options.nproc)]
-        return DrillResult(folder, traces, injected, log.read_text(errors="replace"))
+        return DrillResult(
+            folder, traces, injected, log.read_text(errors="replace"), saved_models.digests_in(folder.diverted)
+        )
 
     def first_checkpoint(self, outcome: DrillResult) -> Path:
         return checkpoint_index.find(outcome.folder)[0].path

@@ -13,9 +13,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
+
+from onward.utils.importing import after_import
 
 if TYPE_CHECKING:
     from onward.integrations.options import AttachOptions
@@ -28,26 +29,6 @@ _TARGETS = {
 """For each module that has a `Trainer`: the package that attaches to it, and the method."""
 _asked: list[AttachOptions] = []
 _training = False
-
-
-class _AfterImport:
-    """Finds no module by itself. It has each of the targets patched once the usual loader has run it."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _TARGETS:
-            return None
-        others = (one for one in sys.meta_path if one is not self and hasattr(one, "find_spec"))
-        spec = next(filter(None, (one.find_spec(name, path, target) for one in others)), None)
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                _patch(module)
-                _note_first_draws()
-
-            vars(spec.loader)["exec_module"] = execute_and_patch
-        return spec
 
 
 @functools.cache
@@ -63,10 +44,15 @@ def _note_first_draws() -> None:
 
 def install() -> None:
     """Patches the frameworks that have been imported, and those that will be. Without options a patch does nothing."""
-    if not any(isinstance(one, _AfterImport) for one in sys.meta_path):
-        sys.meta_path.insert(0, _AfterImport())
+    for name in _TARGETS:
+        after_import(name, _on_import)
     for name in _TARGETS.keys() & sys.modules.keys():
         _patch(sys.modules[name])
+
+
+def _on_import(module: ModuleType) -> None:
+    _patch(module)
+    _note_first_draws()
 
 
 def _patch(module: ModuleType) -> None:
@@ -122,7 +108,7 @@ def _call(package: str, original: Callable[..., Any], trainer: Any, /, *given: A
     try:
         with entry_point():
             options = _asked[0] if _asked else AttachOptions.from_supervisor()
-            return entry.call(original, trainer, options, *given, **named)
+            return entry.call(original, trainer, options.in_this_turn(), *given, **named)
     finally:
         _training = False
 

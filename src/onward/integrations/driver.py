@@ -192,11 +192,22 @@ class AttachedDriver:
 
     def safe_point(self) -> None:
         """Saves, stops or rolls back. The next thing that the framework does must be to fetch a step's first batch."""
+        self._keep_best()
         self.session.callback.on_safe_point()
         if not self.session.safe_point():
             raise Rewind
         self.state.checks.before_step()
         self.exhausted = self.session.callback.ends_epoch()
+
+    def _keep_best(self) -> None:
+        session = self.session
+        if (
+            session.phase is Phase.RUNNING
+            and not self.context.settings.best
+            and (best := self.state.new_best(session.position.step))
+        ):
+            session.saver.note_best(best.of, best.value)
+            session.vote_next()
 
     def fetch(self) -> LoadedBatch | None:
         """Returns the next micro-batch, or None if it is set aside. Raises `StopIteration` at the epoch's end."""
@@ -278,9 +289,10 @@ class AttachedDriver:
         self._abandon_step(Rewind())
         if epoch_ended and session.position.part is not None:
             session.move(session.position.next_epoch(), trained=True)
+        self.state.checks.halt_if_another_training()
+        self._keep_best()
         if not session.safe_point(ending=True):
             raise Rewind
-        self.state.checks.warn_if_nothing_was_trained()
         self.context.signals.deferring = False
         self.context.heartbeat.move(Activity.OUTSIDE, *session.position.public)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,21 @@ class LoggerMarks:
             self._stored = json.loads(self._path.read_text("utf-8"))
         self.counts: dict[str, list[int]] = {}
         """For each logger, the step of its latest entry and how many that step has had. Checkpoints hold it."""
+        self.files: dict[str, tuple[str, Callable[[], None]]] = {}
+        """For each logger that writes to a folder: that, and what to call when its files have been turned back."""
+
+    @property
+    def folders(self) -> list[str]:
+        return [folder for folder, _ in self.files.values()]
+
+    def follow_files(self, are_kept: Callable[[str], bool]) -> None:
+        """Gives a logger the later entries again, if its files are as they were at the checkpoint."""
+        for name, (folder, reopen) in self.files.items():
+            reopen()
+            if are_kept(folder) and name in self._stored:
+                self._stored[name]["last"] = list(self.counts.get(name, (-1, 0)))
+        if self.files:
+            self.save()
 
     def identity(self, name: str) -> Any:
         """Returns the version, folder or run id that an earlier attempt's logger had, if any."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import itertools
 import json
 import os
 import shlex
@@ -16,9 +15,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from onward.context.settings import Settings
-from onward.rundir import checkpoint_index, naming
+from onward.context.settings import Settings, accepted_changes, looking_in
+from onward.rundir import checkpoint_index, identity, naming
 from onward.rundir.heartbeat import ATTACH, CHANNEL, MIRROR
+from onward.rundir.identity import Identity
 from onward.rundir.layout import Folder
 from onward.utils import urls
 from onward.utils.log import say
@@ -34,12 +34,16 @@ class AttachOptions:
         claims: Where the processes of one attempt note the folders that they have used. Without it, every training
             gets `root`.
         advice: If the script has not asked for Onward itself, what follows the line that says where the run is.
+        outside: The script's loops that were running when it asked for Onward, and so are no sweep under `root`.
+        turn: The variables of those in which it has begun the present training.
     """
 
     root: Path
     settings: dict[str, Any] = field(default_factory=dict)
     claims: Path | None = None
     advice: str | None = None
+    outside: frozenset[tuple[int, int]] = frozenset()
+    turn: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def from_supervisor(cls) -> AttachOptions:
@@ -49,11 +53,21 @@ class AttachOptions:
         again = f" To go on with this run later, run: onward run --dir {shlex.quote(str(root))} -- {asked['command']}"
         return cls(root, {}, claims, "" if named or os.environ.get(MIRROR) else again)
 
-    def claim(self, output: str, config: dict[str, Any]) -> Settings:
-        """Chooses the folder of a training whose own results go to `output`. All ranks call it together."""
+    def in_this_turn(self) -> AttachOptions:
+        """Is called where the script begins a training, since a rank that is spawned does not see its loops."""
+        return replace(
+            self, turn=[variables for loop, variables in identity.turns().items() if loop not in self.outside]
+        )
+
+    def claim(self, output: str, config: dict[str, Any], telling: dict[str, Any]) -> Settings:
+        """Chooses the folder of a training whose own results go to `output`. All ranks call it together.
+
+        `telling` has the settings that tell it from the script's other trainings.
+        """
         together = dist.is_available() and dist.is_initialized()
         is_main = not together or dist.get_rank() == 0
-        chosen = [self._choose(str(naming.absolute(output))) if is_main else self.root]
+        own = replace(Identity.now(naming.absolute(output), telling), turn=self.turn)
+        chosen = [self._choose(own) if is_main else self.root]
         if together:
             dist.broadcast_object_list(chosen)
         if self.claims is not None:
@@ -61,7 +75,10 @@ class AttachOptions:
         settings = Settings.parse(output, config=config, folder=chosen[0], **self.settings)
         mirror = naming.mirror_root(self.settings.get("mirror"))
         settings = replace(
-            settings, mirror=mirror and (mirror if chosen[0] == self.root else urls.join(mirror, chosen[0].name))
+            settings,
+            identity=own,
+            declared=(output,),
+            mirror=mirror and (mirror if chosen[0] == self.root else urls.join(mirror, chosen[0].name)),
         )
         if settings.mirror and is_main:
             from onward.mirror.local import fill_ahead
@@ -71,24 +88,25 @@ class AttachOptions:
             say(f"Attached to {config['trainer']}, with checkpoints in {chosen[0]}.{self.advice}")
         return settings
 
-    def _choose(self, output: str) -> Path:
+    def _choose(self, own: Identity) -> Path:
         if self.claims is None:
             return self.root
-        existing = [self.root, *itertools.takewhile(os.path.isdir, self._numbered())]
-        # The script may pass over trainings that have finished.
-        own = [folder for folder in existing if naming.first_event(folder).get("asked") == output]
-        return next(folder for folder in itertools.chain(own, [self.root], self._numbered()) if self._take(folder))
+        look, edited = (
+            looking_in(self.root, self.settings.get("mirror")),
+            "settings" in accepted_changes(self.settings.get("accept", ())),
+        )
+        while not self._take(folder := naming.under(self.root, own, look, self._is_free, by_name=False, edited=edited)):
+            pass  # another process of the script has just taken it
+        return folder
 
-    def _numbered(self) -> Any:
-        return (self.root / f"run-{number}" for number in itertools.count(2))
+    def _is_free(self, folder: Path) -> bool:
+        return not (naming.belongs_to_a_run(folder) or self._marker(folder).exists())
 
     def _marker(self, folder: Path) -> Path:
         assert self.claims is not None
         return self.claims / f"claim-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}"
 
     def _take(self, folder: Path) -> bool:
-        if naming.belongs_to_a_run(folder):
-            return False
         try:
             self._marker(folder).touch(exist_ok=False)
         except FileExistsError:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import errno
+import os
 import re
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from onward.errors import Halt, Stopped, one_line
@@ -61,3 +63,8 @@ def insist(write: Callable[[], Any], what: str, patience: float, driver: Attache
             if driver.context.signals.received:
                 raise Stopped(driver.context.signals.received)
         time.sleep(_PAUSE)
+
+
+def is_inside(path: Any, folder: Any) -> bool:
+    """Tells whether a checkpoint that the script asks to resume from is in the folder of its own results."""
+    return isinstance(path, str | os.PathLike) and Path(path).resolve().is_relative_to(Path(folder).resolve())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -15,6 +16,7 @@ from onward.integrations import watched
 from onward.integrations.data.recorder import EpochRecorder
 from onward.integrations.data.tap import base_of
 from onward.integrations.loggers import LoggerMarks
+from onward.loop.origin import Origin
 from onward.loop.resume_check import ResumeCheck
 from onward.loop.script_state import LoopState
 from onward.loop.untracked.check import uses_compile
@@ -23,6 +25,17 @@ from onward.state.serialization import revive
 from onward.state.third_party import Packer
 from onward.utils import units
 from onward.utils.schema import Schema, stored_as
+
+
+class Best(NamedTuple):
+    """A framework's best model."""
+
+    of: str
+    """The direction and the metric, as in "min:eval_loss"."""
+    value: float
+    path: str
+    is_result: bool
+    """Whether the framework loads it when training ends."""
 
 
 class Framework(Protocol):
@@ -35,6 +48,12 @@ class Framework(Protocol):
 
     def load_progress(self, progress: dict[str, Any]) -> list[str]:
         """Puts it back. Returns the reasons why training on from there is not exact."""
+
+    def origin(self) -> tuple[dict[str, Any], bool]:
+        """Returns the settings that decide the weights, and whether those are still as the script made them."""
+
+    def best(self) -> Best | None:
+        """Returns the model that the framework holds to be the best so far."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +92,11 @@ class AttachedState(TrainingState):
         self._framework, self._recorder, self._loggers = framework, recorder, loggers
         self._packer = Packer(type(framework))
         self.compiled = uses_compile(context.tracked)
-        self.checks = ResumeCheck(context, compiled=self.compiled)
+        settings, unloaded = framework.origin()
+        origin = Origin.of(context.tracked, settings, recorder.datasets, weights=unloaded)
+        self.checks = ResumeCheck(context, origin, compiled=self.compiled)
+        self.best = framework.best()
+        self.best_step: int | None = None
         self.data_seed = torch.initial_seed()
         measure = serialization.Encoder()
         measure.encode(context.tracked.capture())
@@ -115,6 +138,7 @@ class AttachedState(TrainingState):
         changed = self.checks.check_restructured_model(self._layers_unlike)
         doubts = self._framework.load_progress(self.progress_of(stored))
         self._loggers.counts = revive(own.logged)
+        self.best, self.best_step = self._framework.best(), stored.state.get("best", {}).get("step")
         lost = self._recorder.return_to(own.data["marks"]["now"])
         found = self._tracked.restore(stored.state)
         self._tracked.lost += [*lost, *own.unstorable]
@@ -125,6 +149,20 @@ class AttachedState(TrainingState):
         for reason in doubts:
             self.checks.note_inexact(reason)
         return changed
+
+    def is_another_training(self) -> bool:
+        return self.checks.is_another_training
+
+    def after_files(self, are_kept: Callable[[str], bool]) -> None:
+        self._loggers.follow_files(are_kept)
+
+    def new_best(self, step: int) -> Best | None:
+        """Returns the framework's best if it has changed, so that it is the present weights."""
+        best, last = self._framework.best(), self.best
+        if best is None or (last and (best.path == last.path if best.is_result else best.value == last.value)):
+            return None
+        self.best, self.best_step = best, step
+        return best
 
     def _layers_unlike(self, stored: dict[str, str | None]) -> list[str]:
         now = self._tracked.restructured()
@@ -141,4 +179,5 @@ class AttachedState(TrainingState):
             self._packer.pack(self._framework.progress()), self._recorder.state_dict(), self._loggers.counts,
             self.data_seed, self.checks.datasets, self.checks.machine, self.checks.script_seed, unstorable,
         )  # fmt: skip
-        return {**self._tracked.capture(), "run": own.to_dict()}
+        best = {"step": self.best_step, "path": self.best.path, "is_result": self.best.is_result} if self.best else {}
+        return {**self._tracked.capture(), "run": own.to_dict(), "origin": self.checks.origin.to_dict(), "best": best}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import inspect
 import itertools
+import re
 import sys
 import types
 from collections import Counter
@@ -18,6 +19,7 @@ from onward.integrations.holdings import Helpers as Helpers
 from onward.state.attribute_scan import attributes_of, closure_of, is_users_class, is_users_file, spell
 from onward.state.handlers.base import StateHandler
 from onward.state.tracked import Tracked
+from onward.utils import digests
 
 
 def named(objects: Iterable[Any]) -> dict[str, Any]:
@@ -27,6 +29,16 @@ def named(objects: Iterable[Any]) -> dict[str, Any]:
         counts[name := type(one).__name__] += 1
         found[name if counts[name] == 1 else f"{name} {counts[name]}"] = one
     return found
+
+
+def shape_of(model: nn.Module | None) -> str:
+    """Digests a model's layers and their settings, such as a dropout's rate."""
+    layers = (
+        [(name, type(one).__name__, one.extra_repr()) for name, one in model.named_modules()]
+        if model is not None
+        else []
+    )
+    return digests.of(re.sub(r"0x[0-9a-f]+|(cuda|xpu|mps):\d+", "", ascii(layers)))
 
 
 def assigned_by(kind: type) -> set[str]:

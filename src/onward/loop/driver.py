@@ -59,6 +59,7 @@ class LoopDriver:
             context.signals.in_own_loop = True
             self.session.handle_signals()
             self.session.start()
+            self.session.files.before_model(self.state.checks.halt_if_another_training)
             self._warn_at_start()
             on_failure.pop_all()
         self._batches = BatchLoop(self.session, self.state, self._safe_point)
@@ -140,7 +141,7 @@ class LoopDriver:
                 f"has only {self._loops_entered}. Nothing was changed. Put the earlier loops back, or choose another "
                 "folder."
             )
-        self.state.checks.warn_if_nothing_was_trained()
+        self.state.checks.halt_if_another_training()
 
     # The three loops
 
@@ -304,6 +305,10 @@ class LoopDriver:
             raise Halt(
                 f"The checkpoint was taken in run.{pending.position.kind}, where the script now calls run.{kind}. "
                 "Nothing was changed. Undo that edit, or choose another folder."
+            )
+        if pending.position.left_at is None and kind != "batches":
+            state.checks.note_lower_goal(
+                goal, pending.position.epoch if kind == "epochs" else pending.position.step, kind
             )
         if pending.position.left_at is not None and goal <= pending.position.left_at:
             session.arrive()

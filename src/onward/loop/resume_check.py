@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import platform
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +16,12 @@ from onward.checkpoint.loading import LoadedCheckpoint
 from onward.context.run_context import RunContext
 from onward.data import inspection
 from onward.errors import Halt
+from onward.loop import origin as origins
+from onward.loop.origin import Origin
+from onward.outputs import watch
+from onward.rundir import identity, ledger
 from onward.state import devices, edits
+from onward.state.serialization import revive
 from onward.utils import units
 
 if TYPE_CHECKING:
@@ -24,10 +33,12 @@ class ResumeCheck:
 
     Args:
         context: The run's context.
+        origin: What the script has begun with this time.
         compiled: Whether the script uses torch.compile.
     """
 
-    def __init__(self, context: RunContext, *, compiled: bool) -> None:
+    def __init__(self, context: RunContext, origin: Origin, *, compiled: bool) -> None:
+        self.origin, self._restarted = origin, bool(context.hints.restarted)
         self._context, self._journal = context, context.journal
         self._tracked, self._accept, self._path = context.tracked, context.settings.accept, context.folder.path
         self.machine = _machine(context, compiled=compiled)
@@ -90,9 +101,11 @@ class ResumeCheck:
         step, settings, record = stored.checkpoint.step, self._context.settings, self._journal.record
         self._step, self._finished = step, stored.manifest.reason == "end"
         self.datasets, self._unconfirmed = dict(loop.datasets), set(loop.datasets)
+        self._compare_origin(stored)
         self._announce(found)
         if changes := edits.config_changes(stored.state["config"] or {}, settings.config or {}):
-            self._differences += changes
+            ours, theirs = (_deciding(one or {}) for one in (settings.config, stored.state["config"]))
+            self._differences += edits.config_changes(theirs, ours)
             record("changed", f"The config has changed: {units.some(changes, 20)}.", what="config", step=step)
         if settings.seed not in (None, loop.data_seed):
             change = f"data seed is now {settings.seed} (it was {loop.data_seed})"
@@ -112,6 +125,66 @@ class ResumeCheck:
         for name in sorted(loop.machine.keys() & self.machine.keys()):
             if loop.machine[name] != self.machine[name]:
                 self.note_inexact(f"{name} was {loop.machine[name]} and is now {self.machine[name]}")
+
+    def _compare_origin(self, stored: LoadedCheckpoint) -> None:
+        """Is called when the tracked objects hold the checkpoint's weights."""
+        if "origin" not in stored.state:
+            self.origin = replace(self.origin, weights={})
+            return
+        first, now, comm = Origin.from_dict(revive(stored.state["origin"])), self.origin, self._context.comm
+        self.origin = replace(first, settings=now.settings, data=now.data)
+        shared = first.settings.keys() & now.settings.keys() - (self._context.settings.config or {}).keys()
+        self._differences += edits.config_changes(
+            *({key: one.settings[key] for key in sorted(shared)} for one in (first, now))
+        )
+        if stored.manifest.world != comm.world:
+            return
+        if first.data != now.data and "data" not in self._accept:
+            self._differences.append("the training data is other data")
+        halt, doubt = comm.broadcast(self._compare_weights(first, now) if comm.is_main else ("", ""))
+        if halt and "model" not in self._accept:
+            raise Halt(
+                f"{self._path} was trained from other weights than the script now begins with: {halt}. Nothing was "
+                "changed. Undo that edit, or train anew with `onward run --fresh` or in another folder. To go on from "
+                "the stored weights all the same, run with ONWARD_ACCEPT=model."
+            )
+        if halt or doubt:
+            message = (
+                f"The script begins with other weights than the run did: {halt or doubt}. It goes on with the run's."
+            )
+            self._journal.record("warning", message, step=self._step)
+
+    def _compare_weights(self, first: Origin, now: Origin) -> tuple[str, str]:
+        """Returns what shows another base for certain, and else what may also come of a script with no seed."""
+        if not (unlike := [name for name, one in first.weights.items() if now.weights.get(name, one) != one]):
+            return "", ""
+        trained, parameters = origins.sample_weights(self._tracked), self._tracked.parameters()
+        own, read = ledger.read(self._context.folder.ledger), watch.current().models_read
+        loaded_own = not own.keys().isdisjoint([*read, *map(os.path.realpath, now.bases)])
+        sizes = {name: one.numel() for name, one in parameters.items() if name in trained}
+        fixed = {
+            name: size
+            for name, size in sizes.items()
+            if not parameters[name].requires_grad and trained[name] == first.weights.get(name)
+        }
+        is_other = first.mostly_unlike(now.weights, sizes) and now.mostly_unlike(trained, sizes) and not loaded_own
+        other_base, seeded = first.mostly_unlike(now.weights, fixed), first.draws == now.draws and not self._restarted
+        if first.bases != now.bases and (is_other or other_base):
+            return (
+                f"it loads {units.some(now.bases) or 'none'}, and the run loaded {units.some(first.bases) or 'none'}",
+                "",
+            )
+        frozen = f"the frozen {units.some([name for name in unlike if name in fixed], 3)} has other values"
+        if other_base and seeded:
+            return frozen, ""
+        if is_other and seeded and "model" not in self._accept:
+            self._differences.append(f"the starting weights are others, as in {unlike[0]}")
+            return "", "" if self._finished else f"{units.some(unlike, 3)} has other values"
+        return "", frozen if other_base and not self._restarted else ""
+
+    def note_lower_goal(self, goal: int, reached: int, unit: str) -> None:
+        if self._finished and goal < reached:
+            self._differences.append(f"it is to train for {goal:,} {unit}, and the run has had {reached:,}")
 
     def check_contents(self, unlike: list[str]) -> None:
         """Takes the arrays in the script's datasets that are not those which the checkpoint was trained on."""
@@ -151,15 +224,21 @@ class ResumeCheck:
             for reason in self._doubts:
                 self.note_inexact(reason)
 
-    def warn_if_nothing_was_trained(self) -> None:
-        """Warns if a finished run was only loaded, by a script that would have trained other weights."""
-        if self._finished and self._differences:
-            message = (
-                f"Nothing was trained: {self._path} holds a run that had finished, at step {self._step:,}, and its "
-                f"weights were loaded. They are not what this script would train, since "
-                f"{units.some(self._differences)}. For a new run, choose another folder."
+    @property
+    def is_another_training(self) -> bool:
+        """Whether a finished run was only loaded, by a script that would have trained other weights."""
+        # What differs after a restart, such as a run's id in the config, differs in every start of the same command.
+        return bool(self._finished and self._differences and "settings" not in self._accept and not self._restarted)
+
+    def halt_if_another_training(self) -> None:
+        if self.is_another_training:
+            folder = shlex.quote(str(self._path))
+            raise Halt(
+                f"{self._path} holds a run that has finished, at step {self._step:,}. Its weights are not what this "
+                f"script would train, since {units.some(self._differences)}. Nothing was changed. To train anew, use "
+                f"`onward run --fresh` or another folder. To go another way from an earlier step, use `onward fork "
+                f"{folder} NEW --step N`. To load the finished weights all the same, run with ONWARD_ACCEPT=settings."
             )
-            self._journal.record("warning", message, step=self._step)
 
     def forget_datasets(self) -> None:
         """Forgets the datasets of the last loop, since the next may have others."""
@@ -192,6 +271,12 @@ class ResumeCheck:
             context.quarantine.release(list(context.quarantine.entries))
         self.datasets[part] = {"facts": now, "varies": varied or (changed and not problem)}
         return bool(problem), bool(problem) or (changed and not varied)
+
+
+def _deciding(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out where the results go, and the times in names."""
+    kept = {key: value for key, value in config.items() if key not in ("output_dir", "default_root_dir")}
+    return {key: identity.timeless(str(one)) if isinstance(one, str | PurePath) else one for key, one in kept.items()}
 
 
 def _machine(context: RunContext, *, compiled: bool) -> dict[str, Any]:

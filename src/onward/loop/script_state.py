@@ -14,6 +14,7 @@ from onward.core.run_state import LoopPosition, TrainingState
 from onward.data.cursor import LoaderContext
 from onward.data.sources import PLAIN_TORCHDATA
 from onward.errors import UsageError
+from onward.loop.origin import Origin
 from onward.loop.resume_check import ResumeCheck
 from onward.loop.untracked.check import UntrackedStateCheck, uses_compile
 from onward.state import rng, serialization
@@ -60,7 +61,7 @@ class ScriptState(TrainingState):
             context.policy, context.journal, context.quarantine, context.heartbeat, context.comm,
             lambda: bool(context.signals.received), self.untracked.sources, context.hints,
         )  # fmt: skip
-        self.checks = ResumeCheck(context, compiled=self.compiled)
+        self.checks = ResumeCheck(context, Origin.of(context.tracked, {}, []), compiled=self.compiled)
         self.marks: list[Any] = []
         self.lead_in: Any = None
         self._entry_random = rng.capture()
@@ -101,13 +102,16 @@ class ScriptState(TrainingState):
         self.loaders.restore(revive(loop.loader_memory))
         return changed
 
+    def is_another_training(self) -> bool:
+        return self.checks.is_another_training
+
     def capture(self, position: LoopPosition) -> dict[str, Any]:
         loop = LoopState(
             self.marks if position.part is not None else [], self.lead_in, self._entry_random, self.loaders.seed,
             self.loaders.memory, self.checks.datasets, self.checks.machine, self.untracked.state(position),
             self.checks.script_seed,
         )  # fmt: skip
-        return {**self._tracked.capture(), "run": loop.to_dict()}
+        return {**self._tracked.capture(), "run": loop.to_dict(), "origin": self.checks.origin.to_dict()}
 
     def untracked_digests(self) -> dict[str, str]:
         return self.untracked.variables.carried()

@@ -22,7 +22,15 @@ from onward.utils.schema import Schema, stored_as
 FORMAT = 2
 FOLDER = "index"
 CLAIM = b"A trainer of Onward has claimed this mirror.\n"
-REWRITTEN = ("journal.jsonl", "metrics.jsonl", "quarantine.jsonl", "course.jsonl", "loggers.json", "identity.json")
+REWRITTEN = (
+    "journal.jsonl",
+    "metrics.jsonl",
+    "quarantine.jsonl",
+    "course.jsonl",
+    "loggers.json",
+    "identity.json",
+    "diversion.jsonl",
+)
 """The files that the first rank keeps for the whole run."""
 OUTPUT = re.compile(r"output(-[\w.-]+)?\.log(\.1)?")
 GROWING = {

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from onward.errors import UsageError
+from onward.rundir import set_aside
 from onward.rundir.layout import Folder, Lock, make_folder, sync_folder
 from onward.utils.log import say
 
@@ -20,8 +21,12 @@ def token() -> str:
     return os.environ.get(FRESH, "")
 
 
-def move_aside(path: Path, given: str | None = None) -> Path | None:
-    """Moves the run at `path` aside, unless this invocation has begun it. All ranks may call it at once."""
+def move_aside(path: Path, given: str | None = None, *, logs: bool = True) -> Path | None:
+    """Moves the run at `path` aside, unless this invocation has begun it. All ranks may call it at once.
+
+    The files that its training wrote go with it, or the new run would overwrite them. Without `logs` those stay, since
+    a script that is running may have them open.
+    """
     if not (own := given or token()):
         return None
     target = None
@@ -43,9 +48,25 @@ def move_aside(path: Path, given: str | None = None) -> Path | None:
                 )
             stem = f"{path.name}-replaced-{time.strftime('%Y%m%d-%H%M%S')}"
             names = (path.with_name(stem + f"-{number}" * (number > 1)) for number in itertools.count(1))
+            set_aside.unhide(path)
             os.rename(path, target := next(name for name in names if not os.path.lexists(name)))
             sync_folder(path.parent)
-            say(f"Starting afresh. The old run is now in {target}.")
+            batch = set_aside.Batch(Folder(target), "files", dated=False)
+            entries = {
+                key: one
+                for key, one in set_aside.entries_of(target).items()
+                if not Path(key).is_relative_to(target.resolve())
+            }
+            try:
+                set_aside.move_results(entries, batch, logs=logs)
+            except OSError as error:
+                raise UsageError(
+                    f"The old run is now in {target}, but its file {error.filename} cannot follow it: "
+                    f"{error.strerror}. "
+                    "Move the script's results away, then run again."
+                ) from None
+            files = f", and its {batch.summary()} in {set_aside.shown(batch.path)}" if batch.origins else ""
+            say(f"Starting afresh. The old run is now in {target}{files}.")
         make_folder(path)
         marker.write_text(own)
     return target

@@ -28,6 +28,8 @@ SETTINGS = "ONWARD_SETTINGS"
 """Holds, as JSON, the options of `onward run` that take the place of the script's."""
 MIRROR = "ONWARD_MIRROR"
 """Holds the URL of the run's mirror."""
+INVOCATION = "ONWARD_INVOCATION"
+"""Holds, as JSON, the options of `onward run` and the command, for messages that say how to go on."""
 DETERMINISTIC = "ONWARD_DETERMINISTIC"
 """Asks a run to allow only deterministic kernels."""
 DUMP_STACKS = signal.SIGURG
@@ -80,6 +82,8 @@ class RestartHints(Schema):
     hang_timeout: float | None = stored_as("hang_timeout", None)
     folders: list[str] = stored_as("folders", default_factory=list)
     """Those of the script's runs, in order, if the last attempt ended inside one."""
+    restarted: bool | None = stored_as("restarted", None)
+    """Whether an attempt of the same command came before."""
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in super().to_dict().items() if value is not None}

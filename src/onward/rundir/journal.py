@@ -110,3 +110,10 @@ def events(folder: Folder) -> Iterator[Record]:
 def events_backward(folder: Folder) -> Iterator[Record]:
     own = (event for _, event in jsonl.read_backward(folder.journal))
     return heapq.merge(own, reversed(_of_other_machines(folder)), key=_time_of, reverse=True)
+
+
+def has_finished(folder: Folder, step: int | None = None) -> bool:
+    """Tells whether the run has finished, at that step if one is given, and has not gone on since."""
+    kinds = ("finished", "rewound", "saved", "forked")
+    last = next((one for one in events_backward(folder) if one.get("event") in kinds), {})
+    return last.get("event") == "finished" and step in (None, last.get("step"))

@@ -23,7 +23,7 @@ _OPENINGS = {
     "state.json": rb'\{"tree":\{"object":',
 }
 _OWN_FILES = re.compile(
-    r"(journal|metrics|quarantine|course)\.jsonl|(mirror|loggers|identity)\.json|fingerprints-\d+\.bin"
+    r"(journal|metrics|quarantine|course|diversion)\.jsonl|(mirror|loggers|identity)\.json|fingerprints-\d+\.bin"
     r"|output(-[^/]+)?\.log(\.1)?|(trainer|supervisor)\.lock"
 )
 _OWN_FOLDERS = re.compile(
@@ -153,6 +153,14 @@ class Folder:
     @property
     def set_aside(self) -> Path:
         return self.path / "set-aside"
+
+    @property
+    def diversion(self) -> Path:
+        return self.path / "diversion.jsonl"
+
+    @property
+    def diverted(self) -> Path:
+        return self.path / "files"
 
     @property
     def reproductions(self) -> Path:

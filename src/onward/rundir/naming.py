@@ -7,18 +7,23 @@ import itertools
 import json
 import os
 import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from onward.errors import UsageError
-from onward.rundir import fresh, jsonl
-from onward.rundir.heartbeat import MIRROR, RestartHints
+from onward.rundir import checkpoint_index, fresh, identity, journal, jsonl, set_aside
+from onward.rundir.heartbeat import ATTACH, INVOCATION, MIRROR, RestartHints
+from onward.rundir.identity import Identity
 from onward.rundir.layout import Folder
 from onward.rundir.mirror_state import MirrorState
 from onward.utils import urls
 from onward.utils.log import say
 
+Look = Callable[[Path], Identity | None]
+"""Asks the mirror which training a folder has."""
 _ATTACHED = ".attached"
 _claimed: dict[str, dict[Path, Path]] = {}
 """For each value of ONWARD_DIR: the folders that this process has asked for, in order, and those that it got."""
@@ -91,14 +96,38 @@ def stand_in_for(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
     return path if got is None or (got == absolute(path) and not urls.as_url(path)) else got
 
 
-def claim(directory: str | os.PathLike[str], config: Any = None) -> Path:
+def claim(directory: str | os.PathLike[str], own: Identity, look: Look, *, edited: bool) -> Path:
+    """Returns the folder of a `Run`."""
     asked, claims = absolute(directory), _claims()
     if asked not in claims:
-        root = os.environ.get("ONWARD_DIR")
-        claims[asked] = _under(absolute(root), asked, claims) if root else _after_restart(asked, config, claims)
-        if not root:  # or else the supervisor has done it
-            fresh.move_aside(claims[asked])
+        if not (named := os.environ.get("ONWARD_DIR")):
+            claims[asked] = _after_restart(own, claims)
+            fresh.move_aside(claims[asked], logs=False)  # or else the supervisor has done it
+        elif asked == absolute(named) and asked not in claims.values():
+            claims[asked] = asked
+        else:
+            claims[asked] = under(
+                absolute(named), own, look, lambda one: one not in claims.values(), by_name=True, edited=edited
+            )
     return claims[asked]
+
+
+def resuming_command(environment: Mapping[str, str], folders: Sequence[str]) -> str:
+    """Returns "the same command" if that goes on with the run, and else the command that does.
+
+    `folders` are those of the script's runs.
+    """
+    if INVOCATION not in environment:
+        return "the same command"
+    typed, command = json.loads(environment[INVOCATION])
+    words = [word for word in typed if word != "--fresh"]
+    if folders and "ONWARD_DIR" not in environment:
+        first = Folder(Path(folders[0]))
+        asked = (Identity.read(first) or Identity(folders[0])).asked
+        is_made_up = folders[0] == json.loads(environment.get(ATTACH, "{}")).get("directory")
+        if is_made_up or (len(folders) == 1 and identity.timeless(asked) != asked and asked not in command):
+            words += ["--dir", set_aside.shown(folders[0])]
+    return "the same command" if words == typed else f"`{shlex.join([*words, '--', *command])}`"
 
 
 def first_event(folder: Path) -> dict[str, Any]:
@@ -107,29 +136,61 @@ def first_event(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _under(root: Path, asked: Path, claims: dict[Path, Path]) -> Path:
-    """Gives a script's first run `root`, and each other folder that it names `run-2`, `run-3` and so on inside."""
-    numbered = (root / f"run-{number}" for number in itertools.count(2))
-    existing = list(itertools.takewhile(os.path.isdir, numbered))
-    for folder in existing:  # the script may pass over runs that have finished
-        if first_event(folder).get("asked") == str(asked):
-            return folder
-    if not claims or asked == root:
-        return root
-    return root / f"run-{max(1 if one == root else int(one.name[4:]) for one in claims.values()) + 1}"
+def identity_of(folder: Folder) -> Identity | None:
+    """Returns None if no training has begun there."""
+    if found := Identity.read(folder):
+        return found
+    started = first_event(folder.path)
+    return Identity(str(started.get("asked", ""))) if started or checkpoint_index.find(folder) else None
 
 
-def _after_restart(asked: Path, config: Any, claims: dict[Path, Path]) -> Path:
+def under(
+    root: Path, own: Identity, look: Look, is_free: Callable[[Path], bool], *, by_name: bool, edited: bool
+) -> Path:
+    """Gives a script's first training `root`, and the others `run-2`, `run-3` and so on inside it."""
+    runs, unused = [], []
+    for folder in itertools.chain([root], (root / f"run-{number}" for number in itertools.count(2))):
+        known = identity_of(Folder(folder)) or (look(folder) if own.turn else None)
+        if is_free(folder) and known:
+            runs.append(identity.Candidate(folder, known, journal.has_finished(Folder(folder))))
+        elif is_free(folder):
+            unused.append(folder)
+        if unused and not known and not os.path.isdir(folder):
+            break
+    chosen = identity.choose(own, runs, by_name=by_name, restarted=bool(RestartHints.read().restarted), edited=edited)
+    like = [one for one in runs if one.identity.turn == own.turn and not one.finished]
+    if chosen is None and like and any(own.turn) and os.environ.get("RANK", "0") == "0":
+        say(
+            f"The unfinished run in {like[0].folder} has other settings or another name, so this training begins anew "
+            "in "
+            f"{unused[0]}. If it is that one, edited, run once with ONWARD_ACCEPT=settings."
+        )
+    return chosen or unused[0]
+
+
+def _after_restart(own: Identity, claims: dict[Path, Path]) -> Path:
     """Returns the crashed run's folder for a script that names its folder by the time, as Hydra does."""
-    earlier = [Path(one) for one in RestartHints.read().folders]
-    named_alike = asked in earlier or any(one == got for one, got in claims.items())
-    if named_alike or len(claims) >= len(earlier) or any(Folder(asked).checkpoints.glob("step-*")):
+    asked, earlier = Path(own.asked), [Folder(Path(one)) for one in RestartHints.read().folders]
+    if (
+        Folder(asked) in earlier
+        or any(one == got for one, got in claims.items())
+        or checkpoint_index.find(Folder(asked))
+    ):
         return asked
-    folder, first_rank = earlier[len(claims)], os.environ.get("RANK", "0") == "0"
-    if first_event(folder).get("config") == json.loads(json.dumps(config, default=str, skipkeys=True)):
+    free = [(one, known) for one in earlier if one.path not in claims.values() and (known := identity_of(one))]
+    if own.turn:  # a sweep may pass over its finished trials
+        free = [
+            (one, known)
+            for one, known in free
+            if known.turn == own.turn and identity.timeless(known.asked) == identity.timeless(own.asked)
+        ]
+    if not free:
+        return asked
+    (folder, known), first_rank = free[0], os.environ.get("RANK", "0") == "0"
+    if known.settings in (own.settings, None):
         if first_rank:
             say(f"The script now names {asked}, but the run that is being restarted is in {folder}, and goes on there.")
-        return folder
+        return folder.path
     if first_rank:
         say(
             f"The script now names {asked} and has another config, so it starts from step 0 there, and the run in "

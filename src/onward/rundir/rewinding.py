@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onward.errors import Explained, UsageError
-from onward.rundir import checkpoint_index, journal, metrics, step_log
+from onward.rundir import checkpoint_index, journal, jsonl, ledger, listing, metrics, naming, set_aside, step_log
 from onward.rundir.checkpoint_index import Checkpoint, Damaged, Manifest
 from onward.rundir.decision_log import DecisionLog
 from onward.rundir.journal import Journal
@@ -124,6 +124,8 @@ def fork(parent: Folder, new: Path, plan: Plan) -> None:
         for path in (
             parent.quarantine,
             parent.course,
+            parent.identity,
+            parent.path / "loggers.json",
             *parent.path.glob("fingerprints-*.bin"),
             *parent.first_draws.glob("*"),
         ):
@@ -133,6 +135,7 @@ def fork(parent: Folder, new: Path, plan: Plan) -> None:
         with closing(AppendLog(draft.metrics)) as log:
             for record in metrics.read(parent.metrics):
                 log.append(*[record] * (record["step"] <= plan.step))
+        _plan_diversion(parent, draft)
         step_log.copy_until(parent, draft, plan.step)
         _write_journal(parent, draft, plan)
         _record(draft, plan, [])
@@ -156,16 +159,54 @@ def _copy_checkpoints(parent: Folder, fork: Folder, plan: Plan) -> None:
     for checkpoint, manifest in listed:
         if checkpoint in needed:
             checkpoint_index.verify(checkpoint.path, fetch=True)
+            for name in manifest.outputs:
+                with suppress(Damaged):  # the fork's start says what it lacks
+                    checkpoint_index.obtain_file(checkpoint.path, manifest, name)
         elif checkpoint_index.is_partial(checkpoint.path):
             continue
         target = fork.checkpoints / checkpoint.path.name
         try:
-            for name in [*manifest.files, *manifest.frozen, checkpoint_index.MANIFEST]:
+            kept = [
+                name for name in manifest.outputs if checkpoint_index.path_of(checkpoint.path, manifest, name).exists()
+            ]
+            for name in [*manifest.files, *manifest.frozen, *kept, checkpoint_index.MANIFEST]:
                 link_or_copy(*(checkpoint_index.path_of(path, manifest, name) for path in (checkpoint.path, target)))
         except FileNotFoundError:  # a live parent has just pruned it
             if checkpoint in needed:
                 raise
             shutil.rmtree(target)
+
+
+def _plan_diversion(parent: Folder, fork: Folder) -> None:
+    """Has what the fork's script writes to the places of its parent's files go into the fork's own folder."""
+    own, here = os.path.realpath(parent.path), os.getcwd()
+    written = {path: one for path, one in ledger.read(parent.ledger).items() if not Path(path).is_relative_to(own)}
+    names = {set_aside.shown(path) for path, one in written.items() if one.when or one.log}
+    for checkpoint, manifest in checkpoint_index.readable(parent)[-1:]:
+        for rank in listing.ranks_in(manifest):
+            with suppress(Damaged):
+                found = listing.read(checkpoint.path, manifest, rank)
+                names |= {name for name in (*found.files, *found.folders) if not name.startswith(listing.IN_RUN)}
+    made = {set_aside.shown(path) for path, one in written.items() if one.folder}
+    places = (
+        names
+        | {os.path.dirname(name) for name in names}
+        | made & {str(up) for name in names for up in Path(name).parents}
+    )
+    started = naming.first_event(parent.path)
+    places |= {
+        str(folder)
+        for folder in [(started.get("config") or {}).get("output_dir")]
+        if folder and "trainer" in started["config"]
+    }
+    inherited = list(jsonl.read(parent.diversion))
+    places = {one for one in places if not Path(here).is_relative_to(os.path.realpath(one))}
+    places = {one for one in places if not any(str(up) in places for up in Path(one).parents)}
+    # A folder that holds no file of the parent's may hold the script's inputs.
+    hidden = {name for name in names if not (os.path.isdir(name) and name in places)}
+    if lines := [*inherited, *({"divert": one} for one in sorted(places)), *({"hide": one} for one in sorted(hidden))]:
+        with closing(AppendLog(fork.diversion)) as log:
+            log.append(*lines)
 
 
 def _write_journal(parent: Folder, fork: Folder, plan: Plan) -> None:

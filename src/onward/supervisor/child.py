@@ -40,7 +40,7 @@ class Child:
                 stale.unlink()
         with suppress(OSError):
             (channel / "hints.json").write_text(json.dumps(hints.to_dict()))
-        environment = environment_for(channel, attach=fork_server.attach) | asked
+        environment = environment_for(channel) | asked
         log.tail.clear()
         self.relays = output.relays(log)
         self._events_read = 0

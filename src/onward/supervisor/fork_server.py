@@ -25,9 +25,9 @@ _WORTH_IT_AFTER = 20.0
 _LONGEST_IMPORT = 120.0
 
 
-def environment_for(channel: Path, *, attach: bool) -> dict[str, str]:
+def environment_for(channel: Path) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]))
-    return {"PYTHONFAULTHANDLER": "1", **os.environ, CHANNEL: str(channel)} | ({"PYTHONPATH": path} if attach else {})
+    return {"PYTHONFAULTHANDLER": "1", **os.environ, CHANNEL: str(channel), "PYTHONPATH": path}
 
 
 def script_in(command: list[str]) -> int | None:
@@ -71,10 +71,8 @@ class Forked:
 class ForkServer:
     """It is used only if the trainer imported the same torch under the same settings."""
 
-    def __init__(
-        self, command: list[str], channel: Path, *, enabled: bool, attach: bool = True, ranks: int = 1
-    ) -> None:
-        self.attach, self._ranks = attach, ranks
+    def __init__(self, command: list[str], channel: Path, *, enabled: bool, ranks: int = 1) -> None:
+        self._ranks = ranks
         self.channel, self._command, self._place = channel, command, script_in(command)
         self._enabled = enabled and self._place is not None
         self._enabled &= sys.platform == "linux" and not os.environ.get("PYTHONSAFEPATH")  # macOS does not fork safely
@@ -106,7 +104,7 @@ class ForkServer:
         )
         own = ["-c", launch, str(theirs.fileno()), str(self._ranks)]
         command = [*self._command[: self._place], *own, *self._command[self._place :]]
-        environment = environment_for(self.channel, attach=self.attach)
+        environment = environment_for(self.channel)
         if self._ranks > 1:
             environment.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
         with theirs, suppress(OSError):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from onward.rundir.fresh import FRESH
-from onward.rundir.heartbeat import ATTACH, DETERMINISTIC, MIRROR, SETTINGS
+from onward.rundir.heartbeat import ATTACH, DETERMINISTIC, INVOCATION, MIRROR, SETTINGS
 from onward.supervisor import slurm
 from onward.supervisor.options import Options
 from onward.supervisor.run_dir import default_folder
@@ -25,6 +25,8 @@ def variables(command: list[str], options: Options) -> dict[str, str]:
     found = {} if options.directory is None else {"ONWARD_DIR": str(options.directory)}
     if options.fresh:
         found[FRESH] = options.fresh
+    if options.invocation:
+        found[INVOCATION] = json.dumps([options.invocation, list(map(urls.redact, command))])
     if options.mirror:
         found[MIRROR] = options.mirror
     if options.settings:

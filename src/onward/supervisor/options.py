@@ -42,11 +42,13 @@ class Options:
     node_rank: int | None = None
     attach: bool = True
     settings: dict[str, Any] = field(default_factory=dict)
-    """Those of `every`, `keep` and `spare` that were given."""
+    """Those of `every`, `keep`, `spare`, `outputs` and `exclude` that were given."""
     restart_args: tuple[str, ...] = ()
     deterministic: bool = False
     fresh: str | None = None
     """The token of `--fresh`."""
+    invocation: tuple[str, ...] = ()
+    """The words that the user typed before the command."""
 
     def __post_init__(self) -> None:
         if self.nnodes > 1 and not self.rdzv_endpoint:

@@ -13,9 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from onward.errors import RESTART
-from onward.rundir import fresh
+from onward.rundir import fresh, naming, set_aside
 from onward.rundir.heartbeat import Activity, HeartbeatReading
-from onward.supervisor import launch, process_tree, slurm
+from onward.supervisor import launch, process_tree, script_files, slurm
 from onward.supervisor.child import Child
 from onward.supervisor.fork_server import Forked, ForkServer
 from onward.supervisor.monitor import OTHERS, STOPS, Monitor
@@ -39,7 +39,7 @@ def supervisor_resources(command: list[str], options: Options) -> Iterator[ForkS
         stack.callback(process_tree.start_reaper(str(channel)).communicate)
         standby = options.standby and options.nnodes == 1 and not options.restart_args
         one_rank = replace(options, nproc=1).launch_line(command)
-        fork_server = ForkServer(one_rank, channel, enabled=standby, attach=options.attach, ranks=options.nproc)
+        fork_server = ForkServer(one_rank, channel, enabled=standby, ranks=options.nproc)
         stack.callback(fork_server.close)
         yield fork_server
 
@@ -55,6 +55,7 @@ def supervise(command: list[str], options: Options, fork_server: ForkServer | No
             if options.fresh:
                 fresh.move_aside(options.directory, options.fresh)
             run_dir.move_to(options.directory, exclusive=True)
+            set_aside.unhide(options.directory)  # a supervisor may have been killed while they were hidden
         fork_server = fork_server or stack.enter_context(supervisor_resources(command, options))
         monitor = Monitor(options, run_dir)
         for number in (*STOPS, *OTHERS):
@@ -84,7 +85,8 @@ class _Supervisor:
         self._history = RestartPolicy()
         self._folders: list[str] = []
         """Those of the script's runs, in order, if the last attempt ended inside one."""
-        self._progressed = self._ever_progressed = self._uses_library = False
+        self._progressed = self._ever_progressed = self._uses_library = self._reached_run = False
+        self._saves = script_files.EarlierSaves()
 
     def run(self) -> int:
         monitor = self._monitor
@@ -117,10 +119,15 @@ class _Supervisor:
             if monitor.stop:
                 return self._conclude(replace(ending, kind="stopped", victim=None))
 
-    def _attempt(self) -> tuple[Exit, str]:
+    def _attempt(self, *, hiding: bool = False) -> tuple[Exit, str]:
         run_dir, monitor = self._run_dir, self._monitor
         began, saved, oom_kills = time.time(), run_dir.newest_checkpoint(), monitor.memory.oom_kills()
-        hints = replace(self._history.hints(), hang_timeout=self._options.hang_timeout, folders=self._folders)
+        hints = replace(
+            self._history.hints(),
+            hang_timeout=self._options.hang_timeout,
+            folders=self._folders,
+            restarted=self._is_restart or None,
+        )
         command = self._options.launch_line([*self._command, *self._options.restart_args * self._is_restart])
         child = Child(command, self._fork_server.channel, hints, self._asked, run_dir.log, self._fork_server)
         try:
@@ -133,8 +140,13 @@ class _Supervisor:
         if not heartbeats and status and not monitor.stop and isinstance(child.process, Forked):
             say("The script did not get as far as its run when started from the standby, so it starts afresh.")
             self._fork_server.close()
-            return self._attempt()
+            return self._attempt(hiding=hiding)
+        if run_dir.folder is not None and not heartbeats:
+            set_aside.unhide(run_dir.folder.path)
+        if not heartbeats and status > 0 and not (monitor.stop or hiding or monitor.hung_for) and self._hide_files():
+            return self._attempt(hiding=True)
         self._fork_server.needed = self._is_restart = True
+        self._reached_run = bool(heartbeats)
         if heartbeats and heartbeats[0].info.ending != "finished":
             self._folders = max(self._folders, heartbeats[0].info.folders, key=len)
         self._uses_library = self._uses_library or bool(heartbeats)
@@ -157,6 +169,18 @@ class _Supervisor:
         _, fatal, printed = output.rpartition("Fatal Python error")
         return ending, stacks or (fatal + printed)[:30_000] * bool(fatal)
 
+    def _hide_files(self) -> bool:
+        """Gets a script past its refusal of a folder that is not empty, or past its own half-written checkpoint."""
+        folder = self._run_dir.folder
+        if folder is None or (batch := script_files.hide(folder, restarted=self._is_restart)) is None:
+            return False
+        message = (
+            f"The script failed before it reached its run. It is tried once more without {batch.summary()}, which it "
+            "wrote in an earlier attempt, and gets that back when the run resumes."
+        )
+        self._run_dir.record("notice", message)
+        return True
+
     def _report_crash(self, crash: Exit, stacks: str, delay: float | None) -> None:
         history, victim = self._history, crash.victim
         who = f"Rank {victim.info.rank}" if victim and victim.info.world > 1 else "The trainer"
@@ -171,6 +195,10 @@ class _Supervisor:
             message += f"; that is {history.stalls} of the {self._options.max_restarts} allowed without progress."
             if crash.in_a_batch and crash.step == history.careful_step and not history.suspects:
                 message += " It died at this step before, so the next attempt tries the samples one at a time."
+        if not self._uses_library:
+            self._run_dir.settle_for_default()
+            assert self._run_dir.folder is not None
+            message += self._saves.keep(self._fork_server.channel, self._run_dir.folder)
         # The trainer has recorded an error that it lived to see.
         event = "restarting" if victim and victim.info.ending not in (None, "finished") else "crashed"
         facts = {"cause": crash.cause, "signal": crash.signal, "stacks": stacks, "restarted": delay is not None}
@@ -189,8 +217,14 @@ class _Supervisor:
             f"Halted: {units.count(history.stalls, 'attempt')} in a row ended without progress, and the last "
             f"{crash.describe()}. "
             + (f"Each died at step {crash.step:,}, and no sample is to blame. " if same else "")
-            + f"{history.summary() or advice} The checkpoints are kept, and the same command tries again."
+            + (history.summary() or advice)
         )
+        if self._run_dir.newest_checkpoint():
+            message += (
+                f" The checkpoints are kept, and {naming.resuming_command(self._asked, self._folders)} tries again."
+            )
+        else:
+            message += f" Onward has no checkpoint of this script.{self._saves.put_furthest_back()}"
         place = {"step": crash.victim.step, "epoch": crash.victim.epoch} if crash.victim else {}
         self._run_dir.record("halted", message, aloud=True, **place)
         return 3
@@ -217,6 +251,12 @@ class _Supervisor:
         elif not self._uses_library and run_dir.newest_checkpoint() is None:
             event = {"done": "finished", "stopped": "stopped"}.get(ending.kind, "crashed")
             run_dir.record(event, aloud=False, **({"error": f"The command exited with code {code}."} if code else {}))
+        elif (
+            not self._reached_run and ending.kind == "failed" and run_dir.newest_checkpoint() and self._history.crashes
+        ):
+            last = run_dir.log.tail.decode(errors="replace").strip()
+            error = f"The restart ended with code {code} before it reached its run: {last.rpartition(chr(10))[2][:500]}"
+            run_dir.record("crashed", kind="bug", error=error, traceback=last[-8000:])
         if summary := self._history.summary():
             run_dir.record("summary", summary)
         preempted = (

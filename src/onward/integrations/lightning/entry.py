@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from onward.errors import entry_point
-from onward.integrations import sharded
+from onward.integrations import sharded, watched
 from onward.integrations.lightning.loop import LightningLoop
-from onward.integrations.lightning.progress import is_a, module_of
+from onward.integrations.lightning.progress import is_a, module_of, settings_of
 from onward.integrations.options import AttachOptions
 from onward.integrations.patching import Patches
 
@@ -53,7 +53,9 @@ class _AttachedFit:
         trainer, plain = self.trainer, (int, float, str, bool)
         config = {key: value for key, value in dict(trainer.lightning_module.hparams).items() if type(value) in plain}
         config |= {"trainer": "Lightning", "module": type(trainer.lightning_module).__name__}
-        settings = self.options.claim(trainer.default_root_dir, config | {"default_root_dir": trainer.default_root_dir})
+        module, root = trainer.lightning_module, trainer.default_root_dir
+        telling = settings_of(trainer) | {"module": type(module).__name__, "model": watched.shape_of(module)}
+        settings = self.options.claim(root, config | {"default_root_dir": root}, telling)
         patches.push(lambda _, error, __: self.options.release(settings.directory) if error else None)
         LightningLoop(trainer, settings, patches)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,9 +20,11 @@ from onward.integrations.loggers import LoggerMarks
 from onward.integrations.options import has_checkpoint
 from onward.integrations.patching import Patches
 from onward.integrations.state import is_format_1
+from onward.rundir import fresh
 from onward.state import rng
 from onward.state.serialization import revive
 from onward.state.tracked import Tracked
+from onward.utils.log import say
 
 _NOT_STATE = ("_metric_attributes", "_current_fx_name", "_last_time_checked", "_log_hyperparams", *outputs.METHODS)
 
@@ -80,6 +83,9 @@ class LightningLoop:
     def _load_modules(self, load: Callable[..., Any], path: Any = None, *given: Any, **named: Any) -> None:
         if has_checkpoint(self._settings):  # it is never behind the script's own
             path = None
+        elif fresh.token() and (path in ("last", "best") or outputs.is_own(self._trainer, path)):
+            say(f"Starting afresh, so the script's own checkpoint ({path}) is not resumed from.")
+            path = None
         if path is not None:
             self._before_loading.append(watched.track(self._core(), self._helpers(), [], self._trainer.loggers))
         load(path, *given, **named)
@@ -113,11 +119,16 @@ class LightningLoop:
         first = trainer._signal_connector._original_handlers.get(signal.SIGTERM)
         if first is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, first)
-        driver = self._driver = AttachedDriver(self._settings, tracked, self._progress, recorder, self._marks)
+        self._progress.has_loaded = trainer.ckpt_path is not None
+        reports.note_folders(trainer, self._marks)
+        settings = replace(
+            self._settings, declared=(*self._settings.declared, *self._marks.folders, *outputs.folders(trainer))
+        )
+        driver = self._driver = AttachedDriver(settings, tracked, self._progress, recorder, self._marks)
         patches.push(lambda _, error, __: driver.close(error))
         self._started, self._before_loading = True, []
         reports.follow(trainer, self._marks, driver, patches)
-        self._files = outputs.ModelFiles(trainer, driver, patches, retries=not self._sharded)
+        outputs.ModelFiles(trainer, driver, patches, retries=not self._sharded)
         self._closures = GuardedClosures(trainer, driver)
         driver.guards_updates(trainer.lightning_module.automatic_optimization)
         epoch = self._fit.epoch_loop
@@ -148,7 +159,6 @@ class LightningLoop:
             if pending is None:
                 self._driver.begin_at(trainer.global_step, trainer.current_epoch)
         if (stored := self._driver.seek()) is not None:
-            self._files.forget_steps()
             self._reload_loader(stored)
             if self._driver.is_between_epochs:
                 self._driver.session.arrive()

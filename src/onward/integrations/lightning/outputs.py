@@ -1,4 +1,4 @@
-"""`ModelCheckpoint`'s files, on a disk that may be full, and in steps that are run again."""
+"""`ModelCheckpoint`'s files, on a disk that may be full."""
 
 from __future__ import annotations
 
@@ -12,10 +12,19 @@ from typing import Any
 from onward.integrations import outputs
 from onward.integrations.driver import AttachedDriver
 from onward.integrations.lightning.progress import is_a
-from onward.integrations.loggers import LoggerMarks
 from onward.integrations.patching import Patches
 
-METHODS = ("file_exists", "_save_topk_checkpoint", "_save_last_checkpoint")
+METHODS = ("_save_topk_checkpoint", "_save_last_checkpoint")
+
+
+def folders(trainer: Any) -> list[str]:
+    return [str(one.dirpath) for one in trainer.checkpoint_callbacks if getattr(one, "dirpath", None)]
+
+
+def is_own(trainer: Any, path: Any) -> bool:
+    """Tells whether a checkpoint lies where this training saves its own."""
+    logged = [one.root_dir for one in trainer.loggers if getattr(one, "root_dir", None)]
+    return any(outputs.is_inside(path, folder) for folder in folders(trainer) + logged)
 
 
 class ModelFiles:
@@ -25,26 +34,13 @@ class ModelFiles:
         """Without `retries` a failed write is an error, as it must be where the ranks write together."""
         self._retries = retries
         self._trainer, self._driver, self._needed, self._failed = trainer, driver, True, False
-        self._written = LoggerMarks(driver.context.folder.path / "outputs.json", writes=trainer.is_global_zero)
-        self._now: set[str] = set()
         patches.wrap(trainer.strategy, "save_checkpoint", self._write)
         patches.wrap(trainer.strategy, "remove_checkpoint", self._remove)
         for callback in (one for one in trainer.callbacks if is_a(one, "ModelCheckpoint")):
-            patches.wrap(callback, "file_exists", self._exists)
             patches.wrap(
                 callback, "_save_topk_checkpoint", functools.partial(self._save, callback, bool(callback.monitor))
             )
             patches.wrap(callback, "_save_last_checkpoint", functools.partial(self._save, callback, False))
-
-    def forget_steps(self) -> None:
-        """Notes that the run has gone back."""
-        self._now.clear()
-
-    def _exists(self, exists: Callable[..., bool], path: Any, *given: Any, **named: Any) -> bool:
-        """Denies a file that this run wrote in a step that it is running again, so that it is not given a `-v1`."""
-        first = self._written.identity(str(path))
-        again = first is not None and first >= self._trainer.global_step and str(path) not in self._now
-        return exists(path, *given, **named) and not again
 
     def _save(self, callback: Any, needed: bool, save: Callable[..., Any], *given: Any, **named: Any) -> None:
         before, self._needed = {key: copy.copy(value) for key, value in callback.state_dict().items()}, needed
@@ -56,9 +52,6 @@ class ModelFiles:
             self._needed, self._failed = True, False
 
     def _write(self, write: Callable[..., Any], checkpoint: Any, path: Any, *given: Any, **named: Any) -> None:
-        self._now.add(str(path))
-        if self._written.identity(str(path)) is None:
-            self._written.identify(str(path), self._trainer.global_step)
         call, driver = functools.partial(write, checkpoint, path, *given, **named), self._driver
         if not self._retries:
             call()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from onward.errors import UsageError
 from onward.integrations import watched
 from onward.integrations.data.evaluation import EvaluationWorkers
+from onward.integrations.state import Best
+from onward.rundir import identity
 from onward.state import serialization
 from onward.state.third_party import Packer
 
@@ -19,6 +22,14 @@ _FLAGS = (
 )  # fmt: skip
 _REPORTED = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter", "_current_fx")
 _OF_A_RESULT = ("value", "cumulated_batch_size", "_forward_cache", "has_reset", "_computed", "_update_count")
+_DECIDING = (
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "accumulate_grad_batches",
+    "precision",
+    "limit_train_batches",
+)
+_PLACE = re.compile(r"(dir|path|root|workers)$")
 _DISPLAYS = ("ProgressBar", "ModelSummary", "DeviceStatsMonitor", "ThroughputMonitor", "SaveConfigCallback")
 
 
@@ -57,6 +68,13 @@ def _values_of(result: Any) -> dict[str, Any]:
     return {name: vars(result)[name] for name in _OF_A_RESULT if name in vars(result)}
 
 
+def settings_of(trainer: Any) -> dict[str, Any]:
+    """Returns those that decide the weights, but for how long it trains."""
+    found = {name: getattr(trainer, name, None) for name in _DECIDING} | dict(trainer.lightning_module.hparams)
+    found |= {f"data.{key}": one for key, one in dict(getattr(trainer.datamodule, "hparams", {})).items()}
+    return {str(key): identity.plain(one, times=False) for key, one in found.items() if not _PLACE.search(str(key))}
+
+
 class LightningProgress:
     """The `Framework` of an attached Lightning `Trainer`."""
 
@@ -68,6 +86,19 @@ class LightningProgress:
         """The random state in which the script made its present training loader."""
         self.ended = False
         self.workers = EvaluationWorkers()
+        self.has_loaded = False
+        """Whether Lightning has loaded a checkpoint of its own."""
+        self._settings = settings_of(trainer) | {name: getattr(trainer, name) for name in ("max_epochs", "max_steps")}
+
+    def origin(self) -> tuple[dict[str, Any], bool]:
+        return self._settings, not self.has_loaded
+
+    def best(self) -> Best | None:
+        """That of the first `ModelCheckpoint`, as for `ckpt_path="best"`."""
+        own = self._trainer.checkpoint_callback
+        if getattr(own, "monitor", None) is None or (score := getattr(own, "best_model_score", None)) is None:
+            return None
+        return Best(f"{own.mode}:{own.monitor}", float(score), own.best_model_path, False)
 
     def _loops(self) -> dict[str, Any]:
         epoch = self._trainer.fit_loop.epoch_loop

@@ -15,13 +15,17 @@ from onward.integrations.driver import AttachedDriver
 from onward.integrations.lightning.progress import is_a
 from onward.integrations.loggers import LoggerMarks
 from onward.integrations.patching import Patches, nothing
+from onward.outputs import diversion, watch
+from onward.rundir import set_aside
 
 
 def reopen(trainer: Any, marks: LoggerMarks) -> None:
-    """Is called before the loggers are first used. One that the script has opened already stays as it is."""
+    """Is called before the loggers are first used."""
     for name, logger in watched.named(trainer.loggers).items():
         if (identity := marks.identity(name)) is None:
             continue
+        if is_a(logger, "TensorBoardLogger", "CSVLogger") and trainer.is_global_zero:
+            _leave_new_version(logger, identity)
         if is_a(logger, "TensorBoardLogger", "CSVLogger") and logger._experiment is None:
             if logger._version is None and os.fspath(logger.root_dir) == identity["root"]:
                 logger._version = identity["version"]
@@ -43,9 +47,45 @@ def reopen(trainer: Any, marks: LoggerMarks) -> None:
         marks.identify(name, _identity(logger))
 
 
+def _leave_new_version(logger: Any, identity: dict[str, Any]) -> None:
+    """Takes a logger that the script has used before `fit` out of the version that this has just begun."""
+    if logger._version in (None, identity["version"]) or os.fspath(logger.root_dir) != identity["root"]:
+        return
+    folder, entries = os.path.realpath(logger.log_dir), watch.current().entries
+    if not (isinstance(logger._version, int) and (folder in entries or logger._experiment is None)):
+        return
+    kept = getattr(logger._experiment, "hparams", None)
+    if is_a(logger, "TensorBoardLogger") and logger._experiment is not None:
+        logger._experiment.close()
+    logger._experiment, logger._version = None, identity["version"]
+    if kept:
+        _append_to_csv(logger)
+        logger.log_hyperparams(kept)
+    # The earlier attempt wrote the same into the version that goes on.
+    for path in set_aside.own_files(
+        {path: one for path, one in entries.items() if os.path.dirname(path) == folder and one.made}
+    ):
+        os.unlink(path)
+    set_aside.remove_empty([folder])
+
+
+def note_folders(trainer: Any, marks: LoggerMarks) -> None:
+    for name, logger in watched.named(trainer.loggers).items() if trainer.is_global_zero else ():
+        if is_a(logger, "TensorBoardLogger", "CSVLogger"):
+            reopen = functools.partial(_read_header, logger.experiment) if is_a(logger, "CSVLogger") else nothing
+            marks.files[name] = os.fspath(logger.log_dir), reopen
+
+
+def _read_header(writer: Any) -> None:
+    writer.metrics_keys = []
+    path = diversion.on_disk(os.path.realpath(writer.metrics_file_path))
+    with suppress(FileNotFoundError), open(path, newline="", encoding="utf-8") as file:
+        writer.metrics_keys = next(csv.reader(file), [])
+
+
 def _append_to_csv(logger: Any) -> None:
     """Opens the logger without letting it delete its file."""
-    path = os.path.join(logger.log_dir, "metrics.csv")
+    path = diversion.on_disk(os.path.realpath(os.path.join(logger.log_dir, "metrics.csv")))
     with suppress(FileNotFoundError):
         os.replace(path, f"{path}.kept")
     with warnings.catch_warnings():
@@ -53,8 +93,7 @@ def _append_to_csv(logger: Any) -> None:
         writer = logger.experiment
     with suppress(FileNotFoundError):
         os.replace(f"{path}.kept", path)
-        with open(path, newline="", encoding="utf-8") as file:
-            writer.metrics_keys = next(csv.reader(file), [])
+    _read_header(writer)
 
 
 def _identity(logger: Any) -> dict[str, Any] | None:

@@ -7,14 +7,17 @@ from typing import Any
 
 import transformers
 
-from onward.integrations import sharded
+from onward.integrations import sharded, watched
 from onward.integrations.options import AttachOptions, has_checkpoint
+from onward.integrations.outputs import is_inside
 from onward.integrations.patching import Patches
-from onward.integrations.transformers import outputs
+from onward.integrations.transformers import outputs, progress
 from onward.integrations.transformers.loop import TrainerLoop
+from onward.rundir import fresh
 
 TESTED = ((4, 57), (5, 999))
 _NEEDED = ("get_batch_samples", "set_initial_training_values", "_inner_training_loop", "_maybe_log_save_evaluate")
+_GOALS = ("max_steps", "num_train_epochs")
 _CONFIG = (
     "output_dir", "learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs",
     "max_steps", "max_grad_norm", "weight_decay", "warmup_steps", "lr_scheduler_type", "optim", "seed", "bf16", "fp16",
@@ -51,9 +54,15 @@ def call(
     """Runs the original `train` under a session."""
     values = {name: getattr(trainer.args, name) for name in _CONFIG if hasattr(trainer.args, name)}
     config = {"trainer": "transformers"} | {name: getattr(value, "value", value) for name, value in values.items()}
-    settings = options.claim(trainer.args.output_dir, config)
+    telling = {name: one for name, one in progress.settings_of(trainer).items() if name not in _GOALS}
+    settings = options.claim(trainer.args.output_dir, config, telling | {"model": watched.shape_of(trainer.model)})
     if has_checkpoint(settings):  # it is never behind the script's own
         resume_from_checkpoint = None
+    elif fresh.token():
+        outputs.set_old_checkpoints_aside(trainer, settings)
+        trainer.accelerator.wait_for_everyone()
+        own = resume_from_checkpoint is True or is_inside(resume_from_checkpoint, trainer.args.output_dir)
+        resume_from_checkpoint = None if own else resume_from_checkpoint
     outputs.unprotect_result(trainer)
     with Patches() as patches:
         patches.push(lambda _, error, __: options.release(settings.directory) if error else None)

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -134,10 +135,14 @@ class TrainerLoop:
             trainer.control = tell(args, state, control, **named)
         self._loader, self._state = trainer.callback_handler.train_dataloader, trainer.state
         tracked, self._recorder = self._track()
-        driver = self._driver = AttachedDriver(self._settings, tracked, self._progress, self._recorder, self._marks)
+        loggers.note_folders()
+        self._progress.has_loaded = self._before_loading is not None
+        settings = replace(self._settings, declared=(*self._settings.declared, *self._marks.folders))
+        driver = self._driver = AttachedDriver(settings, tracked, self._progress, self._recorder, self._marks)
         patches.callback(self._recorder.close)
         patches.push(lambda _, error, __: driver.close(error))
         loggers.follow(driver, patches)
+        outputs.keep_processor(trainer, driver)
         if self._sharded:
             driver.leave_updates_to(self._sharded.library)
         else:

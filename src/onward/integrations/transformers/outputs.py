@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -10,9 +11,15 @@ from typing import Any
 
 import transformers.trainer
 
+from onward.context.settings import Settings
+from onward.errors import one_line
 from onward.integrations import outputs
 from onward.integrations.driver import AttachedDriver
 from onward.integrations.patching import Patches
+from onward.rundir.layout import Folder
+from onward.rundir.listing import PROCESSOR
+from onward.rundir.set_aside import Batch, shown
+from onward.utils.log import say
 
 _WRITERS = ("_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state", "create_model_card")
 
@@ -61,6 +68,28 @@ def protect_checkpoints(trainer: Any, driver: AttachedDriver, patches: Patches) 
 
     patches.wrap(trainer, "_save_checkpoint", save_checkpoint)
     patches.wrap(trainer.callback_handler, "on_save", on_save)
+
+
+def keep_processor(trainer: Any, driver: AttachedDriver) -> None:
+    """Saves the tokenizer or processor as `save_model` would, where checkpoints keep it for `onward export`."""
+    processor: Any = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+    folder = driver.context.folder.path / PROCESSOR
+    if driver.context.comm.is_main and hasattr(processor, "save_pretrained") and not folder.exists():
+        try:
+            processor.save_pretrained(folder)
+        except Exception as error:
+            message = f"An export will lack the {type(processor).__name__}, which cannot be saved: {one_line(error)}"
+            driver.context.journal.record("warning", message)
+
+
+def set_old_checkpoints_aside(trainer: Any, settings: Settings) -> None:
+    """Under --fresh, keeps those of a run that Onward has no record of from the script's resume and rotation."""
+    batch = Batch(Folder(settings.directory), "before-fresh")
+    for folder in sorted(Path(trainer.args.output_dir).glob("checkpoint-*")) if trainer.args.should_save else ():
+        if folder.name.removeprefix("checkpoint-").isdecimal():
+            batch.move(os.path.realpath(folder))
+    if batch.origins:
+        say(f"Starting afresh, so {batch.summary()} is set aside in {shown(batch.path)}.")
 
 
 def protect_result(trainer: Any, patience: float) -> None:

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import os
 import random
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ import transformers.trainer
 from onward.integrations import watched
 from onward.integrations.data.evaluation import EvaluationWorkers
 from onward.integrations.patching import Patches, nothing
+from onward.integrations.state import Best
+from onward.rundir import identity
 
 _COUNTERS = (
     "current_flos", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step",
@@ -26,6 +29,20 @@ _FROM_ARGUMENTS = frozenset({
     "max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps", "train_batch_size",
     "is_local_process_zero", "is_world_process_zero", "stateful_callbacks",
 })  # fmt: skip
+
+
+_INCIDENTAL = re.compile(
+    r"_.*|(.*_)?(dir|token|path|name|log|logging|eval|save|hub|push|report|tqdm|rank|workers|memory|ddp|metrics?|predict"
+    r"|prediction|generation|resume|overwrite|project|trackio|debug|cache|prefetch|proc|best|better|device|state)(_.*)?"
+    r"|do_train"
+)
+"""Arguments that say where and how a training reports, and not what it trains."""
+
+
+def settings_of(trainer: Any) -> dict[str, Any]:
+    names = (one.name for one in dataclasses.fields(trainer.args))
+    kept = (name for name in names if name == "per_device_train_batch_size" or not _INCIDENTAL.fullmatch(name))
+    return {name: identity.plain(getattr(trainer.args, name, None), times=False) for name in kept}
 
 
 class TrainerProgress:
@@ -43,6 +60,20 @@ class TrainerProgress:
         """How many of this epoch's batches the `Trainer` has skipped, for a checkpoint of its own."""
         self.ended = False
         self.workers = EvaluationWorkers()
+        self.has_loaded = False
+        """Whether the `Trainer` has loaded a checkpoint of its own."""
+        self._settings = settings_of(trainer)
+
+    def origin(self) -> tuple[dict[str, Any], bool]:
+        return self._settings, not self.has_loaded
+
+    def best(self) -> Best | None:
+        """The best that was saved, if the `Trainer` saves, since that is what it loads."""
+        state, args = self._trainer.state, self._trainer.args
+        if state.best_metric is None or (args.load_best_model_at_end and not state.best_model_checkpoint):
+            return None
+        of = f"{'max' if args.greater_is_better else 'min'}:{args.metric_for_best_model}"
+        return Best(of, float(state.best_metric), state.best_model_checkpoint or "", args.load_best_model_at_end)
 
     def progress(self) -> dict[str, Any]:
         trainer = self._trainer

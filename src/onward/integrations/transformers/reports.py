@@ -10,7 +10,7 @@ from typing import Any
 from onward.integrations import outputs, watched
 from onward.integrations.driver import AttachedDriver
 from onward.integrations.loggers import LoggerMarks
-from onward.integrations.patching import Patches
+from onward.integrations.patching import Patches, nothing
 
 _DISPLAYS = ("ProgressCallback", "PrinterCallback", "NotebookProgressCallback", "RichProgressCallback")
 
@@ -43,14 +43,20 @@ class Reports:
                 continue
             if "TensorBoardCallback" in _kinds(logger) and logger.tb_writer is None:
                 logger.tb_writer = logger._SummaryWriter(log_dir=identity)
-                if "logging_dir" in vars(args):
-                    args.logging_dir = identity
+                for owner in (one for one in (args, logger) if "logging_dir" in vars(one)):
+                    owner.logging_dir = identity  # where it opens a writer again, after training
             elif "WandbCallback" in _kinds(logger):
                 patches.set(logger._wandb, "init", functools.partial(logger._wandb.init, id=identity, resume="allow"))
             elif "MLflowCallback" in _kinds(logger) and logger._ml_flow.active_run() is None:
                 patches.wrap(logger._ml_flow, "start_run", functools.partial(_mlflow_run, identity))
                 patches.wrap(logger._ml_flow, "log_params", _unless_refused)
         return patches
+
+    def note_folders(self) -> None:
+        """Is called once the loggers are open, and before the session starts."""
+        for name, logger in self._loggers.items() if self._trainer.is_world_process_zero() else ():
+            if "TensorBoardCallback" in _kinds(logger) and (folder := _identity(logger)):
+                self._marks.files[name] = folder, nothing
 
     def follow(self, driver: AttachedDriver, patches: Patches) -> None:
         """Keeps from each logger the entries that it already has."""

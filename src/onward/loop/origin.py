@@ -1,0 +1,76 @@
+"""What a training began with: its settings, its data and its weights."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+
+from onward.data import inspection
+from onward.state import sharding
+from onward.state.tracked import Tracked
+from onward.utils import digests, pytree
+from onward.utils.schema import Schema, stored_as
+
+_SAMPLED = 1024
+_RECORDS = 64
+
+
+def sample_weights(tracked: Tracked) -> dict[str, str]:
+    """Digests a thousand elements of each parameter, which tells two models apart at no cost."""
+    found = {}
+    for name, one in tracked.parameters().items():
+        with suppress(RuntimeError):
+            if not (is_lazy(one) or one.is_meta):
+                parts = pytree.plain_tensors(sharding.local(one) if sharding.is_distributed(one) else one)
+                flat = [part.detach().reshape(-1) for part in parts]
+                found[name] = digests.of([part[:: part.numel() // _SAMPLED | 1] for part in flat])[:8]
+    return found
+
+
+def describe_data(dataset: Any) -> dict[str, Any]:
+    """Returns a dataset's fingerprint, and a digest of a sample of what it holds in memory."""
+    base = inspection.unwrap(dataset)[0]
+    if type(base) in (list, tuple):
+        leaves = [leaf for _, leaf in pytree.leaves(base[:: len(base) // _RECORDS | 1])]
+        held = [os.path.basename(leaf) if isinstance(leaf, str) else leaf for leaf in leaves]
+    else:
+        values = getattr(base, "__dict__", {}).values()
+        flat = [one for value in values for one in (value[:_RECORDS] if type(value) in (list, tuple) else [value])]
+        held = [digests.sampled([one]) for one in flat if isinstance(one, torch.Tensor | np.ndarray)]
+    return {**inspection.fingerprint(dataset), "contents": digests.of(held)}
+
+
+@dataclass(frozen=True)
+class Origin(Schema):
+    """The key "origin" of a checkpoint."""
+
+    settings: dict[str, Any] = stored_as("settings", default_factory=dict)
+    """A framework's, as far as they decide the weights."""
+    data: list[dict[str, Any]] = stored_as("data", default_factory=list)
+    weights: dict[str, str] = stored_as("weights", default_factory=dict)
+    bases: list[str] = stored_as("bases", default_factory=list)
+    """The names under which pretrained models were loaded."""
+    draws: str = stored_as("draws", "")
+    """A digest of torch's random state. If two starts agree in it, weights that differ were not drawn at random."""
+
+    @classmethod
+    def of(cls, tracked: Tracked, settings: Mapping[str, Any], datasets: list[Any], *, weights: bool = True) -> Origin:
+        layers = (layer for module in tracked.modules for layer in module.target.modules())
+        names = {name for layer in layers if isinstance(name := vars(layer).get("name_or_path"), str) and name}
+        return cls(
+            dict(settings), list(map(describe_data, datasets)), sample_weights(tracked) if weights else {},
+            sorted(names), digests.of(torch.get_rng_state()),
+        )  # fmt: skip
+
+    def mostly_unlike(self, other: Mapping[str, str], sizes: Mapping[str, int]) -> bool:
+        """Tells whether most of these weights differ. A few do when a new head is drawn with no seed."""
+        shared = sizes.keys() & self.weights.keys() & other.keys()
+        unlike = sum(sizes[name] for name in shared if self.weights[name] != other[name])
+        return 2 * unlike > sum(sizes[name] for name in shared)

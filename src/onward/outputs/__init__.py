@@ -1,0 +1,1 @@
+"""The files that a script writes: seeing them written, keeping them with checkpoints, and putting them back."""
