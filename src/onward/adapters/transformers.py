@@ -5,12 +5,11 @@ from __future__ import annotations
 from importlib.util import find_spec
 from typing import Any
 
-from onward.context.settings import Location
+from onward.context.settings import Location, Settings
 from onward.errors import UsageError, entry_point
 from onward.integrations import attachment
 from onward.integrations.options import AttachOptions
 from onward.policy import Policy
-from onward.rundir import naming
 from onward.utils import urls
 
 __all__ = ["train"]
@@ -43,5 +42,5 @@ def train(
         **options: The keyword arguments of `trainer.train`, whose result is returned.
     """
     settings = {"every": every, "keep": keep, "spare": spare, "policy": policy, "mirror": urls.as_url(directory or "")}
-    with attachment.asking(AttachOptions(naming.claim(directory or trainer.args.output_dir), settings)):
+    with attachment.asking(AttachOptions(Settings.parse(directory or trainer.args.output_dir).directory, settings)):
         return trainer.train(**options)

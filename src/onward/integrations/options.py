@@ -19,7 +19,7 @@ from onward.context.settings import Settings, accepted_changes, looking_in
 from onward.rundir import checkpoint_index, identity, naming
 from onward.rundir.heartbeat import ATTACH, CHANNEL, MIRROR
 from onward.rundir.identity import Identity
-from onward.rundir.layout import Folder
+from onward.rundir.layout import Folder, make_folder
 from onward.utils import urls
 from onward.utils.log import say
 
@@ -80,6 +80,11 @@ class AttachOptions:
             declared=(output,),
             mirror=mirror and (mirror if chosen[0] == self.root else urls.join(mirror, chosen[0].name)),
         )
+        if is_main:
+            Folder(chosen[0]).refuse_if_users()
+            with suppress(OSError):  # the run says what is wrong with its folder
+                make_folder(chosen[0])
+                Folder(chosen[0]).trainer_lock.touch()  # the loggers' marks come before the journal, and are Onward's
         if settings.mirror and is_main:
             from onward.mirror.local import fill_ahead
 

@@ -105,7 +105,8 @@ class RestartHints(Schema):
             step=step, deaths=[death for one in known if one["step"] == step for death in one["deaths"]]
         )
         save_at = max((one.save_at for one in by_rank if one.save_at is not None), default=None)
-        return replace(by_rank[0], save_at=save_at, careful=careful if known else None)
+        restarted = any(one.restarted for one in by_rank) or None
+        return replace(by_rank[0], save_at=save_at, careful=careful if known else None, restarted=restarted)
 
     def is_careful_at(self, step: int) -> bool:
         return self.careful is not None and self.careful["step"] == step

@@ -86,12 +86,16 @@ class _Supervisor:
         self._folders: list[str] = []
         """Those of the script's runs, in order, if the last attempt ended inside one."""
         self._progressed = self._ever_progressed = self._uses_library = self._reached_run = False
+        self._hides = False
+        """Whether the last attempt reached its run only with the script's files out of sight."""
         self._saves = script_files.EarlierSaves()
 
     def run(self) -> int:
         monitor = self._monitor
         while True:
-            ending, stacks = self._attempt()
+            folder = self._run_dir.folder
+            hiding = bool(self._hides and folder and script_files.hide(folder, restarted=True))
+            ending, stacks = self._attempt(hiding=hiding)
             if monitor.leak and not monitor.stop and ending.kind == "stopped":
                 message = (
                     f"{monitor.leak}: that looks like a leak. It has saved, and is restarted before the kernel kills "
@@ -145,6 +149,7 @@ class _Supervisor:
             set_aside.unhide(run_dir.folder.path)
         if not heartbeats and status > 0 and not (monitor.stop or hiding or monitor.hung_for) and self._hide_files():
             return self._attempt(hiding=True)
+        self._hides = hiding and bool(heartbeats)
         self._fork_server.needed = self._is_restart = True
         self._reached_run = bool(heartbeats)
         if heartbeats and heartbeats[0].info.ending != "finished":
@@ -175,11 +180,16 @@ class _Supervisor:
         if folder is None or (batch := script_files.hide(folder, restarted=self._is_restart)) is None:
             return False
         message = (
-            f"The script failed before it reached its run. It is tried once more without {batch.summary()}, which it "
-            "wrote in an earlier attempt, and gets that back when the run resumes."
+            f"The script failed before it reached its run ({self._last_line()}). It is tried once more without "
+            f"{batch.summary()}, which it wrote in an earlier attempt, and gets that back when the run resumes."
         )
         self._run_dir.record("notice", message)
         return True
+
+    def _last_line(self) -> str:
+        lines = self._run_dir.log.tail.decode(errors="replace").strip().splitlines()
+        errors = [line for line in lines if re.match(r"(\[rank\d+\]: )?[\w.]*(Error|Exception)\b", line)]
+        return "".join((errors or lines)[-1:])[:300].rstrip(".")
 
     def _report_crash(self, crash: Exit, stacks: str, delay: float | None) -> None:
         history, victim = self._history, crash.victim
@@ -255,7 +265,7 @@ class _Supervisor:
             not self._reached_run and ending.kind == "failed" and run_dir.newest_checkpoint() and self._history.crashes
         ):
             last = run_dir.log.tail.decode(errors="replace").strip()
-            error = f"The restart ended with code {code} before it reached its run: {last.rpartition(chr(10))[2][:500]}"
+            error = f"The restart ended with code {code} before it reached its run: {self._last_line()}."
             run_dir.record("crashed", kind="bug", error=error, traceback=last[-8000:])
         if summary := self._history.summary():
             run_dir.record("summary", summary)

@@ -124,7 +124,7 @@ def features(
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / "lock"):  # ranks start together
-                for draft in folder.glob(".*.[0-9]*.partial"):
+                for draft in folder.glob(".*.fbank.*.partial"):
                     draft.unlink()
                 _compute({path: shard for path, shard in shards if _index(path) is None}, speeds, commands)
         except (OSError, onward.UsageError) as error:
