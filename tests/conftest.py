@@ -6,6 +6,7 @@ for name in [name for name in os.environ if name.startswith(("ONWARD_", "SLURM_"
 
 import multiprocessing  # noqa: E402
 import subprocess  # noqa: E402
+from concurrent.futures import ProcessPoolExecutor  # noqa: E402
 from pathlib import Path  # noqa: E402
 
 import pytest  # noqa: E402
@@ -86,3 +87,12 @@ def hub(monkeypatch):
             pytest.skip(f"{name} cannot be fetched: {type(error).__name__}")
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def scripts():
+    import framework_scripts
+    import processes
+
+    with ProcessPoolExecutor(1, processes._context, framework_scripts.warm_up) as pool:
+        yield framework_scripts.Scripts(pool)

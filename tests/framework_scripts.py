@@ -18,6 +18,7 @@ import processes
 import sharded_on_cpu
 import torch
 from processes import die, first_time
+from training import fill
 
 import onward
 
@@ -82,15 +83,6 @@ class Stream(torch.utils.data.IterableDataset):
         rows = list(range(self.case.rows))[slice(worker.id, None, worker.num_workers) if worker else slice(None)]
         random.shuffle(rows)
         return (_sample(self.case, row) for row in rows)
-
-
-def fill(folder):
-    try:
-        with open(Path(folder, "ballast"), "wb", buffering=0) as file:
-            while True:
-                file.write(bytes(4096))
-    except OSError:
-        return
 
 
 def _flush_wandb():
@@ -235,19 +227,22 @@ def _lightning(case):
             return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)]
 
     best = library.callbacks.ModelCheckpoint(
-        monitor="val" if case.options.get("limit_val_batches", 1) else None, save_last=True
-    )
+        monitor="val" if case.options.get("limit_val_batches", 1) else None, save_last=True,
+        mode=case.options.get("ships", "min"),
+    )  # fmt: skip
     stopping = [library.callbacks.EarlyStopping("val", 10.0, case.patience)] if case.patience else []
     options = {
         "max_epochs": case.epochs, "accumulate_grad_batches": case.accumulate, "val_check_interval": 4, "logger": False,
         "log_every_n_steps": 2, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu",
         "devices": int(os.environ.get("WORLD_SIZE", 1)), "callbacks": [best, *stopping],
-    } | {key: value for key, value in case.options.items() if key != "by_hand"}  # fmt: skip
+    } | {key: value for key, value in case.options.items() if key not in ("by_hand", "ships")}  # fmt: skip
     if isinstance(options["logger"], list):
         options["logger"] = [getattr(library.loggers, kind)(**named) for kind, named in options["logger"]]
     options |= sharded_on_cpu.lightning_options(case.sharding)
     trainer, module = library.Trainer(default_root_dir=case.output, **options), Module()
     trainer.fit(module, ckpt_path=case.resume)
+    if "ships" in case.options:
+        trainer.validate(module, ckpt_path="best", verbose=False)
     facts = {"history": module.history, "steps": trainer.global_step, "best": Path(best.best_model_path).name}
     return sharded_on_cpu.weights(module.network) | facts
 
@@ -297,3 +292,27 @@ def fork(function, args, ranks, environment, directory):
                 os.killpg(process.pid, signal.SIGKILL)
             process.join()
         return Ended(next((one.exitcode for one in reversed(waiting) if one.exitcode), 0), Path(err.name).read_text())
+
+
+class Scripts:
+    """Forks each attempt from one process, since importing these libraries takes seconds."""
+
+    def __init__(self, pool):
+        self._pool = pool
+
+    def call(self, function, *args, ranks=1):
+        return self._pool.submit(fork, function, args, ranks, dict(os.environ), os.getcwd()).result()
+
+    def attempt(self, case, ranks=1):
+        return self.call(script, case, ranks=ranks)
+
+    def result(self, case, ranks=1, restarts=0):
+        for _ in range(restarts):
+            ended = self.attempt(case, ranks)
+            assert ended.code in (-signal.SIGKILL, 128 + signal.SIGTERM), ended.err
+        self.said = self.attempt(case, ranks).ok().err
+        return torch.load("result.pt")
+
+    def alone(self, case, ranks=1):
+        self.attempt(replace(case, output="alone"), ranks).ok()
+        return torch.load("result.pt")

@@ -2,15 +2,12 @@
 
 import csv
 import importlib.util
-import os
 import shutil
 import signal
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import framework_scripts
-import processes
 import pytest
 import released_adapters
 import torch
@@ -22,36 +19,6 @@ import onward
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 both = pytest.mark.parametrize("framework", ["transformers", "lightning"])
 slow = pytest.mark.slow
-
-
-class Scripts:
-    """Forks each attempt from one process, since importing these libraries takes seconds."""
-
-    def __init__(self, pool):
-        self._pool = pool
-
-    def call(self, function, *args, ranks=1):
-        return self._pool.submit(framework_scripts.fork, function, args, ranks, dict(os.environ), os.getcwd()).result()
-
-    def attempt(self, case, ranks=1):
-        return self.call(framework_scripts.script, case, ranks=ranks)
-
-    def result(self, case, ranks=1, restarts=0):
-        for _ in range(restarts):
-            ended = self.attempt(case, ranks)
-            assert ended.code in (-signal.SIGKILL, 128 + signal.SIGTERM), ended.err
-        self.said = self.attempt(case, ranks).ok().err
-        return torch.load("result.pt")
-
-    def alone(self, case, ranks=1):
-        self.attempt(replace(case, output="alone"), ranks).ok()
-        return torch.load("result.pt")
-
-
-@pytest.fixture(scope="module")
-def scripts():
-    with ProcessPoolExecutor(1, processes._context, framework_scripts.warm_up) as pool:
-        yield Scripts(pool)
 
 
 def assert_exact(directory="run"):

@@ -17,7 +17,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import Forked, die, until
-from training import assert_equal, assert_same_run, crash_at, crashed, events, flip_bit, status, steps_saved, train
+from training import (
+    assert_equal,
+    assert_same_run,
+    crash_at,
+    crashed,
+    events,
+    fill,
+    flip_bit,
+    status,
+    steps_saved,
+    train,
+)
 
 import onward
 from onward.checkpoint.save_policy import LastSave, SavePolicy
@@ -189,12 +200,6 @@ WIDE = functools.partial(train, width=3000)
 """Its checkpoints take about 500 kB."""
 
 
-def fill(disk):
-    with open(disk / "filler", "ab", buffering=0) as file, pytest.raises(OSError, match="No space"):
-        while True:
-            file.write(bytes(4096))
-
-
 def at(step, action):
     def hook(run):
         if run.position.step == step:
@@ -226,7 +231,7 @@ def test_training_goes_on_while_the_disk_is_full_and_saves_when_there_is_room(tm
     def check_and_free():
         assert steps_saved(disk / "run") == [2]
         assert os.listdir(disk / "run" / "checkpoints") == ["step-000000002"]
-        (disk / "filler").unlink()
+        (disk / "ballast").unlink()
 
     WIDE(disk / "run", keep=1, in_body=both(at(2, lambda: fill(disk)), at(11, check_and_free)))
     assert_same_run(tmp_path / "calm", disk / "run")
@@ -253,7 +258,7 @@ def test_a_run_resumes_on_a_full_disk_and_waits_at_the_end_for_room(tmp_path, sm
     until((tmp_path / "epoch-11").exists)
     process._process.join(1)
     assert process.is_alive()
-    (disk / "filler").unlink()
+    (disk / "ballast").unlink()
     process.ok()
     assert_same_run(tmp_path / "calm", disk / "run")
     assert status(disk / "run")["state"] == "finished"

@@ -1,5 +1,6 @@
 """A small training script with every source of randomness on, and ways to look at what it left."""
 
+import os
 import random
 from pathlib import Path
 
@@ -190,3 +191,18 @@ def nan_once(*steps):
         return value * torch.nan if struck else value
 
     return loss
+
+
+def fill(folder):
+    try:
+        with open(Path(folder, "ballast"), "wb", buffering=0) as file:
+            while True:
+                file.write(bytes(4096))
+    except OSError:
+        return
+
+
+def files_in(folder):
+    """The bytes of each, by path."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}

@@ -1,0 +1,323 @@
+"""What a script writes itself is as it was at the checkpoint, wherever the run goes on."""
+
+import csv
+import json
+import logging
+import os
+import random
+import shutil
+import signal
+import sqlite3
+import subprocess
+from contextlib import chdir, closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import xxhash
+from processes import Forked, cli, die, first_time, on_two_ranks
+from safetensors.torch import load_file, save_file
+from training import events, files_in, fill, fixed_batches, flip_bit, small_model, status, told
+
+import onward
+from onward.rundir import checkpoint_index
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+SCORES = (3.0, 1.0, 2.0, 4.0, 5.0)
+"""The best epoch is an early one, whose rotated checkpoint is gone by the end."""
+
+
+def script(kill=None, spoil=None, also=None, directory="run", ballast=0, **options):
+    """Four steps make an epoch. `also` is called with the run after each step."""
+    model, state = small_model(), onward.State(best=float("inf"))
+    optimizer, out = torch.optim.SGD(model.parameters(), 0.05, 0.9), Path("out")
+    out.mkdir(exist_ok=True)
+    logging.basicConfig(filename=out / "train.log", level=logging.INFO, format="%(message)s", force=True)
+    logging.info("Starting")
+    tracked = {"model": model, "optimizer": optimizer, "state": state}
+    with open(out / "steps.csv", "w", newline="") as file:
+        (table := csv.writer(file)).writerow(["step", "loss"])
+        with onward.Run(directory, tracked, **{"every": 3, "progress": False, **options}) as run:
+            for epoch in run.epochs(len(SCORES)):
+                for batch in run.batches(fixed_batches()):
+                    number = run.position.step
+                    table.writerow([number, run.step(lambda one: model(one).square().mean(), batch).loss])
+                    logging.info("Step %d", number)
+                    if also:
+                        also(run)
+                    if number == kill:
+                        die()
+                    if number == spoil and first_time(".spoilt"):
+                        model[0].weight.data[0] = torch.nan
+                torch.save({**model.state_dict(), "ballast": torch.full([ballast], epoch)}, out / f"epoch-{epoch}.pt")
+                for old in sorted(out.glob("epoch-*.pt"))[:-2]:
+                    old.unlink()
+                if SCORES[epoch] < state.best:
+                    state.best = SCORES[epoch]
+                    save_file({**model.state_dict(), "ballast": torch.full([ballast], epoch)}, out / "best.safetensors")
+                np.save(out / "bias.npy", model[0].bias.detach().numpy())
+                with open(out / "epochs.jsonl", "a") as log:
+                    print(json.dumps({"epoch": epoch, "found": sorted(map(str, out.glob("epoch-*.pt")))}), file=log)
+    torch.save(load_file(out / "best.safetensors"), out / "final.pt")
+    with open(out / "epochs.jsonl", "a") as log:
+        print(json.dumps({"test": state.best}), file=log)
+
+
+def killed(**options):
+    assert Forked(script, **options).wait().code == -signal.SIGKILL
+
+
+def finished(**options):
+    return Forked(script, **options).ok().err
+
+
+@pytest.fixture(scope="module")
+def calm(tmp_path_factory):
+    with chdir(tmp_path_factory.mktemp("calm")):
+        finished()
+        return files_in("out")
+
+
+@pytest.fixture
+def mirror(tmp_path_factory):
+    return tmp_path_factory.mktemp("mirror")
+
+
+def lose_the_machine():
+    for path in Path().iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def stop(run, at):
+    if run.position.step == at:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def stopped(at, **options):
+    assert Forked(script, also=partial(stop, at=at), **options).wait().code == 128 + signal.SIGTERM
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_killed_anywhere_and_on_any_machine_it_leaves_the_files_of_an_undisturbed_run(calm, mirror, seed):
+    draw = random.Random(seed)
+    options = {"mirror": mirror.as_uri(), "every": draw.choice([1, 3, 7])}
+    for step in sorted(draw.sample(range(20), 3)):
+        killed(kill=step, **options) if draw.random() < 0.5 else stopped(step, **options)
+        if draw.random() < 0.5:
+            lose_the_machine()
+    finished(**options)
+    assert files_in("out") == calm and status("run")["exact"] and not told("run")
+
+
+def test_a_finished_run_gives_its_files_to_a_new_machine_and_doubles_nothing_when_it_is_run_again(calm, mirror):
+    finished(mirror=mirror.as_uri())
+    for between in (lambda: None, lose_the_machine):
+        between()
+        finished(mirror=mirror.as_uri())
+        assert files_in("out") == calm
+
+
+def test_a_rollback_takes_the_files_back(calm):
+    finished(spoil=12, every=7)
+    assert events("run", "rolled_back") and files_in("out") == calm
+
+
+def test_a_rewind_finds_what_the_rotation_has_deleted_and_says_what_it_sets_aside(calm):
+    finished(keep=10)
+    cli("rewind", "run", 6, "--yes").ok()
+    killed(kill=6, keep=10)
+    assert sorted(files_in("out")) == [
+        "best.safetensors", "bias.npy", "epoch-0.pt", "epochs.jsonl", "steps.csv", "train.log",
+    ]  # fmt: skip
+    (notice,) = [one for one in events("run", "notice") if "set_aside" in one]
+    assert files_in(Path(notice["set_aside"], "out"))["final.pt"] == calm["final.pt"]
+    finished(keep=10)
+    assert files_in("out") == calm
+
+
+def test_a_fork_has_files_of_its_own_and_its_parent_keeps_all_of_its(calm):
+    finished(keep=10)
+    cli("fork", "run", "other", "--step", 6).ok()
+    killed(kill=9, directory="other")
+    assert files_in("out") == calm
+    assert "other/files" in finished(directory="other")
+    assert files_in("out") == calm == files_in("other/files/out")
+
+
+def test_a_large_file_is_linked_and_a_script_that_overwrites_it_leaves_the_checkpoint_whole():
+    options = {"ballast": 1 << 18, "keep": 10}
+    killed(kill=6, **options)
+    first = files_in("out")["best.safetensors"]
+    finished(**options)
+    assert Path("out/best.safetensors").stat().st_nlink == 2
+    cli("rewind", "run", 6, "--yes").ok()
+    killed(kill=6, **options)
+    assert files_in("out")["best.safetensors"] == first
+
+
+def test_only_what_a_kept_checkpoint_needs_is_kept_and_each_content_goes_up_once(s3):
+    finished(ballast=1 << 18, keep=1, mirror=s3.url)
+    large = [one for one in Path("run/checkpoints/outputs").iterdir() if one.stat().st_size > 1 << 20]
+    assert len(large) == 3 and all(one.stat().st_nlink == 2 for one in large)
+    for one in large:
+        assert sum(method == "PUT" and one.name in path for method, path in s3.requests) == 1
+    assert len([key for key in s3.keys() if "/outputs/" in key]) == len(os.listdir("run/checkpoints/outputs"))
+
+
+def test_a_damaged_copy_of_a_model_is_never_put_back_and_the_run_says_that_it_is_not_exact():
+    stopped(9, ballast=1 << 18)
+    os.unlink("out/epoch-0.pt")
+    size = Path("out/epoch-1.pt").stat().st_size
+    (piece,) = [one for one in Path("run/checkpoints/outputs").iterdir() if one.stat()[3:7:3] == (1, size)]
+    flip_bit(piece)
+    killed(kill=10, ballast=1 << 18)
+    assert (
+        not Path("out/epoch-0.pt").exists() and "epoch-0.pt cannot be put back" in status("run")["inexact"][0]["reason"]
+    )
+
+
+def _share(run):
+    step = run.position.step
+    with closing(sqlite3.connect("study")) as database, database:
+        database.execute("create table if not exists trials (step)")
+        database.execute("insert into trials values (?)", [step])
+    with open("all-jobs.csv", "a") as table:
+        table.write(f"ours,{step}\n")
+    if step == 10:
+        Path("reached-ten").touch()
+        Path("ten.done").write_text("yes")
+
+
+def test_what_others_also_write_is_never_turned_back():
+    killed(kill=11, every=7, also=_share)
+    with open("all-jobs.csv", "a") as table:
+        table.write("theirs,0\n")
+    Path("out/bias.npy").write_text("A person has changed this.")
+    before = files_in(".")
+    said = Forked(script, every=7, also=_die).wait().err
+    for name in ("study", "all-jobs.csv", "reached-ten", "ten.done", "out/bias.npy"):
+        assert files_in(".")[name] == before[name]
+    assert "all-jobs.csv, out/bias.npy, so that is left as it is" in said
+    assert "out/epoch-1.pt" in before and not Path("out/epoch-1.pt").exists()
+
+
+def _die(run):
+    die()
+
+
+PRIVATE = (".env", ".git/config", "cache/features.pt", "data/cached_train", "key.pem", "credentials.json", "hf_token")
+
+
+def _write_private(run):
+    for name in (*PRIVATE, "samples/0.png", "plot.svg"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("never to be sent")
+    Path("notes.txt").write_text(f"{len(Path('corpus.txt').read_text())} characters were read")
+
+
+def test_inputs_caches_credentials_and_what_is_excluded_never_reach_the_mirror(mirror):
+    Path("corpus.txt").write_text("never to be sent")
+    finished(also=_write_private, mirror=mirror.as_uri(), exclude=["samples", "*.svg"])
+    sent = b"".join(files_in(mirror).values())
+    assert b"16 characters were read" in sent and b"never to be sent" not in sent
+
+
+def _write_unseen(run):
+    subprocess.run(f"mkdir -p plots; echo {run.position.step} > plots/last.txt", shell=True, check=True)
+
+
+@pytest.mark.parametrize("outputs", [(), "plots"])
+def test_a_file_that_another_program_writes_is_kept_if_its_folder_is_named(mirror, outputs):
+    Forked(script, also=_write_unseen, mirror=mirror.as_uri(), outputs=outputs).ok()
+    lose_the_machine()
+    finished(mirror=mirror.as_uri(), outputs=outputs)
+    assert files_in("plots") == ({"last.txt": b"19\n"} if outputs else {})
+
+
+def _save_outside(run):
+    torch.save({}, "../elsewhere.pt")
+
+
+def test_a_model_that_is_saved_where_onward_does_not_look_is_named():
+    os.mkdir("project")
+    with chdir("project"):
+        assert "To keep it, add --outputs" in finished(also=_save_outside)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "../evil.pt",
+        "{outside}/evil.pt",
+        "link/evil.pt",
+        "run:/../../evil.pt",
+        "run:/journal.jsonl",
+        "torch.py",
+        ".bashrc",
+    ],
+)
+def test_a_manifest_cannot_have_a_file_written_where_the_script_would_not(tmp_path, name):
+    os.mkdir("project")
+    with chdir("project"):
+        os.symlink("..", "link")
+        stopped(5)
+        newest = Path(status("run")["checkpoints"][-1]["path"])
+        listing, manifest = (json.loads((newest / one).read_bytes()) for one in ("outputs-0.json", "manifest.json"))
+        listing["files"][name.format(outside=tmp_path)] = listing["files"]["out/bias.npy"]
+        text, planted = json.dumps(listing).encode(), Path("out/bias.npy").read_bytes()
+        (newest / "outputs-0.json").write_bytes(text)
+        manifest["files"]["outputs-0.json"] = {"bytes": len(text), "xxh3_128": xxhash.xxh3_128_hexdigest(text)}
+        del manifest["checksum"]
+        (newest / "manifest.json").write_bytes(checkpoint_index.seal(manifest))
+        os.unlink("out/bias.npy")
+        killed(kill=6)
+    holders = [path for path, data in files_in(".").items() if data == planted and "checkpoints/outputs" not in path]
+    assert holders == ["project/out/bias.npy"]
+
+
+def _fill_for_a_while(run):
+    if run.position.step == 5:
+        fill("disk")
+    if run.position.step == 14:
+        os.unlink("disk/ballast")
+
+
+def test_a_full_disk_under_the_run_costs_the_script_no_file(calm, small_disk):
+    directory = small_disk("1m") / "run"
+    killed(kill=17, also=_fill_for_a_while, directory=directory, exclude="ballast")
+    shutil.rmtree("out")
+    finished(directory=directory)
+    assert files_in("out") == calm
+
+
+def test_older_checkpoints_give_back_the_room_that_the_script_s_rotation_was_meant_to_free(small_disk):
+    with chdir(small_disk("11m")):  # the script alone needs five files of 2 MiB
+        finished(ballast=1 << 18, keep=10, every=1)
+        assert status("run")["state"] == "finished"
+
+
+def _on_a_rank(kill, mirror):
+    torch.distributed.init_process_group("gloo")
+    rank, model = torch.distributed.get_rank(), small_model()
+    wrapped, optimizer = torch.nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
+    with onward.Run("run", {"model": wrapped, "optimizer": optimizer}, every=3, mirror=mirror) as run:
+        for batch in run.steps(lambda step: torch.full((2, 6), float(rank + step)) / 9, 10):
+            run.step(lambda one: wrapped(one).square().mean(), batch)
+            for name in ("both.log", f"rank-{rank}.log"):
+                with open(name, "a") as log:
+                    log.write(f"{run.position.step} {rank}\n")
+            if run.position.step == kill:
+                torch.distributed.barrier()
+                die()
+
+
+def test_each_rank_s_rows_are_there_once(mirror):
+    on_two_ranks(_on_a_rank, 4, mirror.as_uri())
+    on_two_ranks(_on_a_rank, 8, mirror.as_uri())
+    lose_the_machine()
+    assert [one.code for one in on_two_ranks(_on_a_rank, None, mirror.as_uri())] == [0, 0]
+    own = [Path(f"rank-{rank}.log").read_text().splitlines() for rank in (0, 1)]
+    assert own == [[f"{step} {rank}" for step in range(10)] for rank in (0, 1)]
+    assert sorted(Path("both.log").read_text().splitlines()) == sorted(own[0] + own[1])
