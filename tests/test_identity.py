@@ -103,7 +103,7 @@ def test_a_finished_run_trains_on_for_longer():
 def test_another_frozen_base_is_not_replaced_by_the_stored_one():
     Forked(finetune, frozen=True, stop=3).wait()
     ended = Forked(finetune, frozen=True, base=1).wait()
-    assert ended.code == 3 and "the frozen model.0.weight has other values" in ended.err
+    assert ended.code == 3 and "frozen weights have other values, such as model.0.weight" in ended.err
     Forked(finetune, frozen=True).ok()
 
 

@@ -69,5 +69,6 @@ if __name__ == "__main__":
         script(target, stop=5)
     shutil.rmtree(target / "reproductions")
     (target / "trainer.lock").unlink()
+    (identity := target / "identity.json").write_text(identity.read_text().replace(str(target.absolute()), "run"))
     journal = [json.dumps(event).replace(str(target.absolute()), "run") for event in events(target)[:-1]]
     (target / "journal.jsonl").write_text("\n".join(journal) + "\n")

@@ -29,7 +29,7 @@ SCORES = (3.0, 1.0, 2.0, 4.0, 5.0)
 """The best epoch is an early one, whose rotated checkpoint is gone by the end."""
 
 
-def script(kill=None, spoil=None, also=None, directory="run", ballast=0, **options):
+def script(kill=None, spoil=None, also=None, directory="run", ballast=1, **options):
     """Four steps make an epoch. `also` is called with the run after each step."""
     model, state = small_model(), onward.State(best=float("inf"))
     optimizer, out = torch.optim.SGD(model.parameters(), 0.05, 0.9), Path("out")
@@ -163,14 +163,18 @@ def test_only_what_a_kept_checkpoint_needs_is_kept_and_each_content_goes_up_once
     assert len(large) == 3 and all(one.stat().st_nlink == 2 for one in large)
     for one in large:
         assert sum(method == "PUT" and one.name in path for method, path in s3.requests) == 1
-    assert len([key for key in s3.keys() if "/outputs/" in key]) == len(os.listdir("run/checkpoints/outputs"))
+    assert " ".join(s3.keys()).count("/outputs/") == len(os.listdir("run/checkpoints/outputs"))
 
 
 def test_a_damaged_copy_of_a_model_is_never_put_back_and_the_run_says_that_it_is_not_exact():
     stopped(9, ballast=1 << 18)
     os.unlink("out/epoch-0.pt")
     size = Path("out/epoch-1.pt").stat().st_size
-    (piece,) = [one for one in Path("run/checkpoints/outputs").iterdir() if one.stat()[3:7:3] == (1, size)]
+    (piece,) = [
+        one
+        for one in Path("run/checkpoints/outputs").iterdir()
+        if one.stat().st_nlink == 1 and one.stat().st_size == size
+    ]
     flip_bit(piece)
     killed(kill=10, ballast=1 << 18)
     assert (

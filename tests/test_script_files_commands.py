@@ -62,7 +62,11 @@ def test_the_restarts_of_a_script_that_cannot_resume_do_not_cost_it_its_model():
     )
     said = shell("onward run --max-restarts 2 -- python plain.py", code=3).stderr
     assert "Onward has no checkpoint of this script" in said and "model.pt is back in place" in said
-    assert Path("model.pt").read_text() == "epoch 4" == Path("runs/plain/set-aside/attempt-1/model.pt").read_text()
+    assert (
+        Path("model.pt").read_text()
+        == "epoch 4"
+        == next(Path("runs/plain").glob("set-aside/attempt-1-*/model.pt")).read_text()
+    )
 
 
 def test_a_drill_compares_the_script_s_models_and_leaves_the_real_ones_alone(monkeypatch):
@@ -88,7 +92,7 @@ def test_a_drill_that_is_killed_leaves_the_real_files_alone(tmp_path_factory):
 
 def test_the_output_and_a_named_folder_reach_the_mirror_and_an_excluded_file_does_not(tmp_path_factory):
     url = tmp_path_factory.mktemp("mirror").as_uri()
-    line = f"onward run --mirror {url} --outputs out --exclude best.pt -- python train.py out unseen"
+    line = f"onward run --dir run --mirror {url} --outputs out --exclude best.pt -- python train.py out unseen"
     shell(line)
     for name in ("out", "run"):
         shutil.rmtree(name)

@@ -9,26 +9,28 @@ from pathlib import Path
 import pytest
 from processes import cli
 from torch import nn
-from training import crashed, files_in, fit, nan_once, small_model, status, steps_saved
+from training import crashed, files_in, fit, nan_once, small_model, steps_saved
 
-from onward.errors import UsageError
+import onward
+from onward.errors import Halt, UsageError
 from onward.rundir import fresh
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
-LOOKALIKES = (
-    "checkpoints/step-30/model.pt", "checkpoints/step-000000003/model.pt", "checkpoints/step-000000006/manifest.json",
-    "checkpoints/step-000000009.1/state.json", "checkpoints/.partial-step-000000005/state.safetensors",
-    "checkpoints/.trash-step-000000001/notes", "checkpoints/damaged-step-000000002/a", "checkpoints/superseded-step-1/a",
-    "checkpoints/frozen/encoder.safetensors", "checkpoints/outputs/predictions.csv", "checkpoints/epoch_3-deadbeef-1.pt",
-    "logs/train_2024-deadbeef-1.log", "logs/journal.jsonl_1-0123abcd-1.0", "index/000001-0123abcd.claim", "index/a.json",
-    "steps/plan.txt", "journals/mine.jsonl", "reproductions/step-000000003/notes", "tensorboard/events.out.tfevents.1.host",
-    "set-aside/after-step-3/model.pt", "ledger/accounts.jsonl", "first-draws/lottery.json", "fingerprints-old.bin",
-    "spare-parts/list", "model.pt",
-)  # fmt: skip
+LOOKALIKES = """
+    checkpoints/step-30/model.pt checkpoints/step-000000003/model.pt checkpoints/step-000000006/manifest.json
+    checkpoints/step-000000009.1/state.json checkpoints/.partial-step-000000005/state.safetensors
+    checkpoints/.trash-step-000000001/notes checkpoints/damaged-step-000000002/a checkpoints/superseded-step-1/a
+    checkpoints/frozen/encoder.safetensors checkpoints/outputs/predictions.csv checkpoints/epoch_3-deadbeef-1.pt
+    logs/train_2024-deadbeef-1.log logs/journal.jsonl_1-0123abcd-1.0 index/000001-0123abcd.claim index/a.json
+    steps/plan.txt journals/mine.jsonl reproductions/step-000000003/notes tensorboard/events.out.tfevents.1.host
+    set-aside/after-step-3/model.pt ledger/accounts.jsonl first-draws/lottery.json fingerprints-old.bin
+    spare-parts/list model.pt
+"""
 
 
 def _like(name, draw):
     """Returns a name that Onward might have given, with one of its numbers or checksums changed."""
+    name = re.sub(r"(?<=_\d-)[0-9a-f]{8}", "0123abcd", name)  # a trainer's random token is the record of its writing
     if not (found := list(re.finditer(r"[0-9a-f]{32}|(?<=-)[0-9a-f]{8}(?=[-.])|\d{9}", name))):
         return f"{name}.bak"
     one = draw.choice(found)
@@ -38,10 +40,16 @@ def _like(name, draw):
 
 def strew(root, draw, strangers):
     present = sorted(files_in(root))
-    names = draw.sample(LOOKALIKES, 8) + [_like(name, draw) for name in draw.sample(present, min(8, len(present)))]
+    names = draw.sample(LOOKALIKES.split(), 8) + [
+        _like(name, draw) for name in draw.sample(present, min(8, len(present)))
+    ]
     names += [os.path.join(os.path.dirname(name), "notes.txt") for name in draw.sample(present, min(2, len(present)))]
     for path in (Path(root, name) for name in names):
-        if not os.path.lexists(path) and not any(up.is_file() for up in path.parents):
+        if (
+            not os.path.lexists(path)
+            and path.parts[:2] != ("run", "index")
+            and not any(up.is_file() for up in path.parents)
+        ):
             path.parent.mkdir(parents=True, exist_ok=True)
             # Not by `open`, since what this process writes with that is its script's.
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT)
@@ -54,19 +62,28 @@ def strew(root, draw, strangers):
 def test_whatever_is_done_to_a_run_and_its_mirror_no_stranger_s_file_is_lost(seed, monkeypatch):
     draw, strangers, url = random.Random(seed), {}, Path("mirror").absolute().as_uri()
 
+    reached = [0]
+
     def train(**options):
+        onward.seed(0)
         model = small_model(nn.Linear(6, 12_000).requires_grad_(False), nn.Linear(12_000, 6).requires_grad_(False))
         with open("model.log", "a") as log:
             fit("run", model, keep=2, mirror=url, tensorboard=True, body=lambda _: log.write("row\n"), **options)
 
     def go_on():
-        reached = status("run")["step"] if Path("run/journal.jsonl").exists() else 0
-        crashed(train, epochs=99, stop=reached + draw.randint(3, 6), loss=nan_once(reached + 1))
+        reached[0] += draw.randint(3, 6)
+        while True:
+            try:
+                return crashed(train, epochs=99, stop=reached[0], loss=nan_once(reached[0] - 1))
+            except Halt as halt:
+                taken = Path(re.fullmatch(r"(.*) is not Onward's, and the mirror has a checkpoint .*", str(halt))[1])
+                for path in taken.parent.glob(f"*{taken.name}"):
+                    path.rename(f"moved-{draw.random()}")
 
     def move_to_a_new_machine():
         os.rename("run", f"run-{draw.random()}")
         strew("run", draw, strangers)
-        train(epochs=1 + status(max(Path().glob("run-0*"), key=os.path.getctime))["step"] // 4)
+        go_on()
 
     def start_afresh():
         with monkeypatch.context() as patch:

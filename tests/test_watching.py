@@ -103,7 +103,7 @@ def test_tensorboard_catches_up_after_a_full_disk(tmp_path, small_disk):
         keep=1,
         every=1000,
         tensorboard=True,
-        in_body=both(at(2, lambda: fill(disk)), at(120, (disk / "filler").unlink)),
+        in_body=both(at(2, lambda: fill(disk)), at(120, (disk / "ballast").unlink)),
     )
     assert_tensorboard_shows_the_metrics(disk / "run" / "tensorboard", disk / "run")
 

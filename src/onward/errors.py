@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import signal
 import sys
@@ -19,8 +20,9 @@ LOST_CONTACT = re.compile(
     r"Connection (closed|reset) by peer|Read error|Broken pipe|connectFullMesh|Dist(Backend|Network|Store)Error"
 )
 """How torch's errors say that another rank is gone."""
-IMPORTED = time.time_ns()
-"""When this process imported Onward."""
+STARTED = [time.time_ns()]
+"""Holds when this process imported Onward, or was forked."""
+os.register_at_fork(after_in_child=lambda: STARTED.__setitem__(0, time.time_ns()))
 
 
 class Explained(Exception):

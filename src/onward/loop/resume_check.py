@@ -174,12 +174,12 @@ class ResumeCheck:
                 f"it loads {units.some(now.bases) or 'none'}, and the run loaded {units.some(first.bases) or 'none'}",
                 "",
             )
-        frozen = f"the frozen {units.some([name for name in unlike if name in fixed], 3)} has other values"
+        frozen = f"frozen weights have other values, such as {next((name for name in unlike if name in fixed), '')}"
         if other_base and seeded:
             return frozen, ""
         if is_other and seeded and "model" not in self._accept:
             self._differences.append(f"the starting weights are others, as in {unlike[0]}")
-            return "", "" if self._finished else f"{units.some(unlike, 3)} has other values"
+            return "", "" if self._finished else f"{unlike[0]} has other values, among others"
         return "", frozen if other_base and not self._restarted else ""
 
     def note_lower_goal(self, goal: int, reached: int, unit: str) -> None:

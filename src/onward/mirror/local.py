@@ -214,7 +214,12 @@ class Mirror:
                 raise
             manifests = [self._read_if_there(stored.objects[MANIFEST]) for stored in absent.values()]
         for name, manifest in zip(absent, manifests, strict=True):
-            checkpoint_index.add_partial(self.folder.checkpoints / name, manifest)
+            if checkpoint_index.is_taken(path := self.folder.checkpoints / name):
+                raise Halt(
+                    f"{path} is not Onward's, and the mirror has a checkpoint of that name. Move it away, or give the "
+                    "run another folder."
+                )
+            checkpoint_index.add_partial(path, manifest)
 
     def _read_if_there(self, name: str) -> bytes:
         with suppress(Missing):

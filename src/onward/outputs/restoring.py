@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onward.errors import IMPORTED, Halt
+from onward.errors import Halt
 from onward.outputs import diversion, storing
 from onward.outputs.scope import is_marker, is_model
 from onward.outputs.storing import Stored
@@ -23,6 +23,7 @@ from onward.rundir.listing import ListedFile, Listing
 from onward.rundir.set_aside import LINKED_FROM, Batch
 
 _LONGEST_PREAMBLE = 1 << 20
+_NUMBER = re.compile(rb"\d+")
 
 
 @dataclass
@@ -103,7 +104,7 @@ class Restoration:
         elif (listed.log or status.st_size == listed.size) and self._begins_with(path, listed):
             if status.st_size == listed.size or (self.cuts and self._cut(path, listed.size, entry, status)):
                 self._note(path, listed)
-        elif not (entry.owns(status) or self._is_unseen_preamble(status) or not status.st_size):
+        elif not (entry.owns(status) or self._is_unseen_preamble(listed, status) or not status.st_size):
             self.left.append(path)
         elif self.overwrites or (listed.log and self.cuts):
             self._write(path, listed, made=False)
@@ -116,9 +117,10 @@ class Restoration:
                     return False
         return listed.parts is not None
 
-    def _is_unseen_preamble(self, status: os.stat_result) -> bool:
-        """Tells whether a file was last written while this script was starting, before its writes could be seen."""
-        return status.st_size < _LONGEST_PREAMBLE and IMPORTED <= status.st_mtime_ns <= self.watch.began
+    def _is_unseen_preamble(self, listed: ListedFile, status: os.stat_result) -> bool:
+        """Tells whether a log was last written while this script was starting, before its writes could be seen."""
+        while_starting = self.watch.started <= status.st_mtime_ns <= self.watch.began
+        return listed.log and status.st_size < _LONGEST_PREAMBLE and while_starting
 
     def _note(self, path: str, listed: ListedFile) -> None:
         if listed.parts is not None:
@@ -137,7 +139,7 @@ class Restoration:
         entry = self.entries.get(path, Entry())
         draft = Path(path if in_place else f"{path}.{os.getpid()}.partial")
         is_rerun = path in self.watch.entries and self.watch.entries[path].when == When.BEFORE and listed.log
-        keeps = not made and not is_rerun and os.path.getsize(path) and not self._is_unseen_preamble(os.stat(path))
+        keeps = not made and not is_rerun and not _repeats_the_start_of(pieces, path)
         if keeps and in_place:
             self.aside.copy(path, replayed=entry.when != When.AFTER)
         try:
@@ -184,8 +186,8 @@ class Restoration:
             return False
         with open(path, "rb") as file:
             head, unseen = file.read(first), os.pread(file.fileno(), again - end, end)
-        is_new = again < status.st_size or status.st_mtime_ns >= IMPORTED
-        return is_new and re.sub(rb"\d+", b"", head) == re.sub(rb"\d+", b"", unseen)
+        is_new = again < status.st_size or status.st_mtime_ns >= self.watch.started
+        return is_new and _NUMBER.sub(b"", head) == _NUMBER.sub(b"", unseen)
 
     def take_back(self, listed: Iterable[str]) -> None:
         """Moves aside the models, their folders and the rows that came after the checkpoint, which has `listed`."""
@@ -227,3 +229,11 @@ class Restoration:
         is_open = any(path == one for _, one in self.watch.open_files())
         if has_rows and self._cut(path, entry.base, entry, status) and entry.made and not (entry.base or is_open):
             os.unlink(path)
+
+
+def _repeats_the_start_of(pieces: list[Path], path: str) -> bool:
+    """Tells whether a file holds nothing that the stored one lacks, as when it has only its header."""
+    if not (size := os.path.getsize(path)) or size > _LONGEST_PREAMBLE or not pieces:
+        return not size
+    with open(pieces[0], "rb") as first:
+        return first.read(size) == Path(path).read_bytes()

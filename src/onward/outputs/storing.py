@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import stat
+import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -24,6 +25,7 @@ from onward.rundir.set_aside import LINKED_FROM
 
 _BLOCK = 1 << 22
 _MOST_HELD = 256
+_MOST_COPIED = 1 << 24
 _LARGEST_JOINED = 1 << 24
 _MARGIN = 1 << 18
 """What is left free on a disk for the checkpoint's own manifest."""
@@ -77,6 +79,16 @@ def _release(watch: Watch, files: list[_File]) -> None:
     watch.held = +watch.held
 
 
+def _copy_now(file: _File, descriptor: int) -> None:
+    """Makes the descriptor one of a copy, since nothing holds an unseen writer back until the file has been read."""
+    with tempfile.TemporaryFile() as copy:
+        copy.writelines(blocks(descriptor, 0, file.status.st_size))
+        copy.flush()
+        if stamp_of(os.fstat(descriptor)) == stamp_of(file.status):
+            os.utime(copy.fileno(), ns=(file.status.st_atime_ns, file.status.st_mtime_ns))
+            os.dup2(copy.fileno(), descriptor, inheritable=False)
+
+
 def files_in(folder: str, watch: Watch) -> Iterator[str]:
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if watch.counts(os.path.join(parent, name), folder=True)]
@@ -120,12 +132,15 @@ class Capture:
                 log, reset = (entry.log, entry.reset) if entry else (False, 0.0)
                 can_link = seen and not log and status.st_size >= LINKED_FROM
                 capture.files.append(_File(path, name, status, log, reset, can_link))
-        for file in sorted(capture._changed(), key=lambda one: (not is_model(one.path), -one.status.st_size))[
-            :_MOST_HELD
-        ]:
+        room = _MOST_COPIED
+        changed = sorted(capture._changed(), key=lambda one: (not is_model(one.path), -one.status.st_size))
+        for file in changed[:_MOST_HELD]:
             with suppress(OSError):
                 file.descriptor = os.open(file.path, os.O_RDONLY)
                 watch.held[file.status.st_ino] += 1
+                if file.path in unseen and file.status.st_size <= room:
+                    room -= file.status.st_size
+                    _copy_now(file, file.descriptor)
         weakref.finalize(capture, _release, watch, capture.files)
         return capture
 

@@ -16,6 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
+from onward.errors import STARTED
 from onward.outputs import diversion
 from onward.outputs.scope import Scope, is_model
 from onward.rundir.heartbeat import CHANNEL
@@ -32,7 +33,8 @@ class Watch:
     """Keeps the ledger. `stand_ins` tells it of each write, with the real path of the file on the disk."""
 
     def __init__(self) -> None:
-        self.began = time.time_ns()
+        self.started, self.began = STARTED[0], time.time_ns()
+        """When the script started, and when its writes began to be seen."""
         self.when, self.scope = When.BEFORE, Scope.now()
         self.entries: dict[str, Entry] = {}
         self.kept: set[str] = set()

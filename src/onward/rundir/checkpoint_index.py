@@ -229,7 +229,8 @@ def obtain_file(path: Path, manifest: Manifest, name: str) -> None:
         fetch = FETCHERS.get(os.path.realpath(path.parent))
         if fetch is None or name not in manifest.entries:
             raise
-        if is_partial(path):
+        # The script's files are fetched only when they are needed, so a whole checkpoint may lack some.
+        if is_partial(path) or (name in manifest.outputs and not path_of(path, manifest, name).exists()):
             return fetch(path, manifest, name)
         try:
             fetch(path, manifest, name)

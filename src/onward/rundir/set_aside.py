@@ -64,7 +64,7 @@ class Batch:
 
     def summary(self) -> str:
         """Names the files, and a folder in place of several."""
-        names = sorted(map(shown, self.origins))
+        names = sorted(map(shown, set(self.origins).difference(map(os.path.dirname, self.origins))))
         groups = [(parent, list(inside)) for parent, inside in itertools.groupby(names, os.path.dirname)]
         return units.some(
             [one for parent, inside in groups for one in ([f"{parent}/*"] if parent and len(inside) > 2 else inside)], 4
