@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import random
+import re
 import shutil
 import signal
 import sqlite3
@@ -65,6 +66,12 @@ def script(kill=None, spoil=None, also=None, directory="run", ballast=1, **optio
         print(json.dumps({"test": state.best}), file=log)
 
 
+def results(folder="out"):
+    """Onward's own messages reach the script's log too."""
+    found = files_in(folder)
+    return found | {"train.log": re.findall(rb"^(?:Starting|Step \d+)$", found["train.log"], re.M)}
+
+
 def killed(**options):
     assert Forked(script, **options).wait().code == -signal.SIGKILL
 
@@ -77,7 +84,7 @@ def finished(**options):
 def calm(tmp_path_factory):
     with chdir(tmp_path_factory.mktemp("calm")):
         finished()
-        return files_in("out")
+        return results()
 
 
 @pytest.fixture
@@ -108,7 +115,7 @@ def test_killed_anywhere_and_on_any_machine_it_leaves_the_files_of_an_undisturbe
         if draw.random() < 0.5:
             lose_the_machine()
     finished(**options)
-    assert files_in("out") == calm and status("run")["exact"] and not told("run")
+    assert results() == calm and status("run")["exact"] and not told("run")
 
 
 def test_a_finished_run_gives_its_files_to_a_new_machine_and_doubles_nothing_when_it_is_run_again(calm, mirror):
@@ -116,45 +123,46 @@ def test_a_finished_run_gives_its_files_to_a_new_machine_and_doubles_nothing_whe
     for between in (lambda: None, lose_the_machine):
         between()
         finished(mirror=mirror.as_uri())
-        assert files_in("out") == calm
+        assert results() == calm
 
 
 def test_a_rollback_takes_the_files_back(calm):
     finished(spoil=12, every=7)
-    assert events("run", "rolled_back") and files_in("out") == calm
+    assert events("run", "rolled_back") and results() == calm
 
 
 def test_a_rewind_finds_what_the_rotation_has_deleted_and_says_what_it_sets_aside(calm):
     finished(keep=10)
     cli("rewind", "run", 6, "--yes").ok()
     killed(kill=6, keep=10)
-    assert sorted(files_in("out")) == [
+    assert sorted(results()) == [
         "best.safetensors", "bias.npy", "epoch-0.pt", "epochs.jsonl", "steps.csv", "train.log",
     ]  # fmt: skip
     (notice,) = [one for one in events("run", "notice") if "set_aside" in one]
     assert files_in(Path(notice["set_aside"], "out"))["final.pt"] == calm["final.pt"]
     finished(keep=10)
-    assert files_in("out") == calm
+    assert results() == calm
 
 
 def test_a_fork_has_files_of_its_own_and_its_parent_keeps_all_of_its(calm):
     finished(keep=10)
     cli("fork", "run", "other", "--step", 6).ok()
     killed(kill=9, directory="other")
-    assert files_in("out") == calm
     assert "other/files" in finished(directory="other")
-    assert files_in("out") == calm == files_in("other/files/out")
+    assert results("other/files/out") == calm
+    # With no `onward run`, nothing has kept the script from opening these two before its run.
+    assert {name for name, held in results().items() if calm[name] != held} == {"steps.csv", "train.log"}
 
 
 def test_a_large_file_is_linked_and_a_script_that_overwrites_it_leaves_the_checkpoint_whole():
     options = {"ballast": 1 << 18, "keep": 10}
     killed(kill=6, **options)
-    first = files_in("out")["best.safetensors"]
+    first = results()["best.safetensors"]
     finished(**options)
     assert Path("out/best.safetensors").stat().st_nlink == 2
     cli("rewind", "run", 6, "--yes").ok()
     killed(kill=6, **options)
-    assert files_in("out")["best.safetensors"] == first
+    assert results()["best.safetensors"] == first
 
 
 def test_only_what_a_kept_checkpoint_needs_is_kept_and_each_content_goes_up_once(s3):
@@ -203,8 +211,19 @@ def test_what_others_also_write_is_never_turned_back():
     said = Forked(script, every=7, also=_die).wait().err
     for name in ("study", "all-jobs.csv", "reached-ten", "ten.done", "out/bias.npy"):
         assert files_in(".")[name] == before[name]
-    assert "all-jobs.csv, out/bias.npy, so that is left as it is" in said
+    assert "all-jobs.csv; out/bias.npy, so that is left as it is" in said
     assert "out/epoch-1.pt" in before and not Path("out/epoch-1.pt").exists()
+
+
+def _beside_another_job(**options):
+    subprocess.run("echo theirs,$(cat all-jobs.csv | wc -l) >> all-jobs.csv", shell=True, check=True)
+    script(**options)
+
+
+def test_a_row_that_another_job_adds_while_the_script_starts_is_not_taken_for_its_own():
+    Forked(_beside_another_job, kill=11, every=7, also=_share).wait()
+    Forked(_beside_another_job, every=7, also=_die).wait()
+    assert re.findall("theirs,(.*)", Path("all-jobs.csv").read_text()) == ["0", "13"]
 
 
 def _die(run):
@@ -293,7 +312,7 @@ def test_a_full_disk_under_the_run_costs_the_script_no_file(calm, small_disk):
     killed(kill=17, also=_fill_for_a_while, directory=directory, exclude="ballast")
     shutil.rmtree("out")
     finished(directory=directory)
-    assert files_in("out") == calm
+    assert results() == calm
 
 
 def test_older_checkpoints_give_back_the_room_that_the_script_s_rotation_was_meant_to_free(small_disk):

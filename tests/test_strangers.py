@@ -29,8 +29,13 @@ LOOKALIKES = """
 
 
 def _like(name, draw):
-    """Returns a name that Onward might have given, with one of its numbers or checksums changed."""
-    name = re.sub(r"(?<=_\d-)[0-9a-f]{8}", "0123abcd", name)  # a trainer's random token is the record of its writing
+    """Returns a name that Onward might have given, with one of its numbers or checksums changed.
+
+    A stranger does not know the random token by which a mirror records what a trainer has written.
+    """
+    name = re.sub(
+        r"(?<=\d-)[0-9a-f]{8}(?=[-.])", "0123abcd", name
+    )  # a trainer's random token is the record of its writing
     if not (found := list(re.finditer(r"[0-9a-f]{32}|(?<=-)[0-9a-f]{8}(?=[-.])|\d{9}", name))):
         return f"{name}.bak"
     one = draw.choice(found)
@@ -60,9 +65,7 @@ def strew(root, draw, strangers):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_whatever_is_done_to_a_run_and_its_mirror_no_stranger_s_file_is_lost(seed, monkeypatch):
-    draw, strangers, url = random.Random(seed), {}, Path("mirror").absolute().as_uri()
-
-    reached = [0]
+    draw, strangers, url, reached = random.Random(seed), {}, Path("mirror").absolute().as_uri(), [0]
 
     def train(**options):
         onward.seed(0)

@@ -46,7 +46,7 @@ class ScriptFiles:
         """The files that the last restore could not make as they were, or None if its checkpoint keeps no files."""
         self._watch.turn_to(Ledger(folder.ledger), scope)
         for stream, path in _opened_unseen(self._watch):
-            self._watch.adopt(stream, path)
+            self._watch.adopt(stream, diversion.redirect(stream, path))
         context.exit_stack.callback(self._close)
         for root in (folder.path, folder.path.parent) if self._comm.leads else ():
             if (batch := set_aside.unhide(root)) and batch.origins:

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from onward.outputs.scope import Scope, is_private, within
 from onward.rundir import jsonl
@@ -134,3 +134,13 @@ def as_seen(path: str) -> str:
 def on_disk(seen: str) -> str:
     """Returns where the script's writes to a real path go."""
     return (active and active[0].target(seen)) or seen
+
+
+def redirect(stream: IO[Any], seen: str) -> str:
+    """Diverts a file that was opened before the diversion began. Returns where its writes go from now on."""
+    if (target := on_disk(seen)) != seen:
+        active[0].for_writing(seen, target, keeps_bytes=False)
+        descriptor = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(descriptor, stream.fileno(), inheritable=False)
+        os.close(descriptor)
+    return target

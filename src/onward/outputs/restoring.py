@@ -16,14 +16,13 @@ from onward.outputs import diversion, storing
 from onward.outputs.scope import is_marker, is_model
 from onward.outputs.storing import Stored
 from onward.outputs.watch import Watch
-from onward.rundir import checkpoint_index, set_aside
+from onward.rundir import checkpoint_index, identity, set_aside
 from onward.rundir.checkpoint_index import Damaged, Manifest
 from onward.rundir.ledger import Entry, When, stamp_of
 from onward.rundir.listing import ListedFile, Listing
 from onward.rundir.set_aside import LINKED_FROM, Batch
 
 _LONGEST_PREAMBLE = 1 << 20
-_NUMBER = re.compile(rb"\d+")
 
 
 @dataclass
@@ -104,7 +103,7 @@ class Restoration:
         elif (listed.log or status.st_size == listed.size) and self._begins_with(path, listed):
             if status.st_size == listed.size or (self.cuts and self._cut(path, listed.size, entry, status)):
                 self._note(path, listed)
-        elif not (entry.owns(status) or self._is_unseen_preamble(listed, status) or not status.st_size):
+        elif not (entry.owns(status) or self._is_unseen_preamble(path, listed, status) or not status.st_size):
             self.left.append(path)
         elif self.overwrites or (listed.log and self.cuts):
             self._write(path, listed, made=False)
@@ -117,10 +116,13 @@ class Restoration:
                     return False
         return listed.parts is not None
 
-    def _is_unseen_preamble(self, listed: ListedFile, status: os.stat_result) -> bool:
-        """Tells whether a log was last written while this script was starting, before its writes could be seen."""
-        while_starting = self.watch.started <= status.st_mtime_ns <= self.watch.began
-        return listed.log and status.st_size < _LONGEST_PREAMBLE and while_starting
+    def _is_unseen_preamble(self, path: str, listed: ListedFile, status: os.stat_result) -> bool:
+        """Tells whether this start of the script has begun a log anew, before its writes could be seen."""
+        watch, size = self.watch, status.st_size
+        went_on = path in watch.preambles and watch.entry_for(path).owns_bytes(watch.preambles[path], size)
+        return (
+            listed.log and size < _LONGEST_PREAMBLE and (went_on or watch.started <= status.st_mtime_ns <= watch.began)
+        )
 
     def _note(self, path: str, listed: ListedFile) -> None:
         if listed.parts is not None:
@@ -181,13 +183,13 @@ class Restoration:
         """Tells whether the only unseen rows are those with which the log began, written anew by this start."""
         end = next((end for start, end in entry.spans if start <= size <= end), size)
         again = next((start for start, _ in entry.spans if start > end), status.st_size)
-        first = min((start for start, _ in entry.spans), default=size)
-        if not (entry.owns_bytes(again, status.st_size) and first < _LONGEST_PREAMBLE > again - end):
+        is_new = path in self.watch.preambles or status.st_mtime_ns >= self.watch.started
+        if not (is_new and entry.owns_bytes(again, status.st_size) and again - end < _LONGEST_PREAMBLE):
             return False
         with open(path, "rb") as file:
-            head, unseen = file.read(first), os.pread(file.fileno(), again - end, end)
-        is_new = again < status.st_size or status.st_mtime_ns >= self.watch.started
-        return is_new and _NUMBER.sub(b"", head) == _NUMBER.sub(b"", unseen)
+            head, unseen = file.read(min(size, 2 * _LONGEST_PREAMBLE)), os.pread(file.fileno(), again - end, end)
+        lines = unseen.splitlines()
+        return list(map(_timeless, lines)) == list(map(_timeless, head.splitlines()[: len(lines)]))
 
     def take_back(self, listed: Iterable[str]) -> None:
         """Moves aside the models, their folders and the rows that came after the checkpoint, which has `listed`."""
@@ -237,3 +239,7 @@ def _repeats_the_start_of(pieces: list[Path], path: str) -> bool:
         return not size
     with open(pieces[0], "rb") as first:
         return first.read(size) == Path(path).read_bytes()
+
+
+def _timeless(line: bytes) -> str:
+    return re.sub(r"<time>[,.]\d+", "<time>", identity.timeless(line.decode("latin-1")))

@@ -43,6 +43,8 @@ class Watch:
         """Models that training has saved where Onward does not look."""
         self.overflowed = self.has_trained = False
         self.models_read: set[str] = set()
+        self.preambles: dict[str, int] = {}
+        """The size of each log that was last written while the script was starting, unseen."""
         self.held: Counter[int] = Counter()
         """The inodes whose present bytes a checkpoint is waiting to store."""
         self.before_model: Callable[[], None] = lambda: None
@@ -189,6 +191,7 @@ class Watch:
         if appends:
             if not existed:
                 self.began_anew(path, existed=False)
+            self._note_preamble(path, status)
             entry = self.entry_for(path)
             entry.log, entry.stamp = True, entry.stamp or stamp_of(status)
             self._note(path, entry, whole=not existed)
@@ -204,6 +207,10 @@ class Watch:
                     self.wrote(path)
 
         vars(raw)["close"] = close
+
+    def _note_preamble(self, path: str, status: os.stat_result) -> None:
+        if path not in self.entries and self.when == When.BEFORE and status.st_mtime_ns >= self.started:
+            self.preambles[path] = status.st_size
 
     def _follow(self, raw: io.FileIO, path: str) -> None:
         """Records which bytes come through this file, since others may append to it too."""
@@ -252,6 +259,7 @@ class Watch:
         raw = _raw_of(stream)
         assert raw is not None
         self.streams[stream], entry, status = path, self.entry_for(path), os.fstat(raw.fileno())
+        self._note_preamble(path, status)
         if "a" not in raw.mode:
             entry.spans, entry.reset = [(0, status.st_size)], entry.reset or time.time()
         entry.log, entry.stamp = True, stamp_of(status)

@@ -85,10 +85,10 @@ class Entry:
 
 def _followed_by(earlier: Entry, later: Entry) -> Entry:
     voids = later.reset > earlier.time
+    bases = [one for one in (later.base, None if voids else earlier.base) if one is not None]
     return Entry(
         earlier.made or later.made, later.folder, later.log or (earlier.log and not voids), later.when or earlier.when,
-        later.stamp, joined(later.spans if voids else earlier.spans + later.spans),
-        later.base if voids or earlier.base is None else earlier.base,
+        later.stamp, joined(later.spans if voids else earlier.spans + later.spans), min(bases, default=None),
         earlier.saves + later.saves, max(earlier.reset, later.reset), later.time,
     )  # fmt: skip
 
