@@ -3,7 +3,7 @@ site_description: Makes PyTorch training runs finish, with the right weights.
 theme: readthedocs
 hooks: [docs/site.py]
 exclude_docs: "site.py\n__pycache__/"
-watch: [README.md, CONTRIBUTING.md]
+watch: [README.md, CONTRIBUTING.md, CHANGELOG.md]
 validation:
   omitted_files: warn
   absolute_links: warn
@@ -49,6 +49,7 @@ nav:
       - reference/environment.md
       - reference/loop.md
       - reference/attaching.md
+      - reference/script-files.md
       - reference/recovery.md
       - reference/exactness.md
       - reference/supervisor.md
@@ -65,6 +66,7 @@ nav:
       - recipes/asr.md
   - tested.md
   - performance.md
+  - CHANGELOG.md
   - Contributing:
       - CONTRIBUTING.md
       - architecture.md

@@ -12,7 +12,7 @@ SOURCE = ROOT / "src" / "onward"
 _PARTS = {
     "A run": ("run", "core", "loop", "context", "state", "policy", "utils", "errors"),
     "Bad steps and samples": ("guard", "data"),
-    "Checkpoints, the folder and the mirror": ("checkpoint", "rundir", "mirror"),
+    "Checkpoints, the folder and the mirror": ("checkpoint", "rundir", "mirror", "outputs"),
     "Trainer and Lightning": ("integrations", "adapters"),
     "The supervisor and several ranks": ("supervisor", "distributed"),
     "Commands": ("cli", "explain", "drill"),
@@ -55,7 +55,8 @@ def _index_of_messages():
 
 
 def on_files(files, config):
-    for name, source in (("index.md", "README.md"), ("CONTRIBUTING.md", "CONTRIBUTING.md")):
+    for source in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md"):
+        name = source.replace("README", "index")
         files.append(File.generated(config, name, content=(ROOT / source).read_text("utf-8").replace("](docs/", "](")))
     for path in [ROOT / "LICENSE", *(one for one in ROOT.glob("examples/*") if one.is_file())]:
         files.append(File.generated(config, str(path.relative_to(ROOT)), abs_src_path=str(path)))

@@ -210,7 +210,8 @@ def latest(storage: Storage, url: str) -> tuple[Version, Index | None]:
             if attempt == _TRIES - 1:
                 raise
             continue
-        claimed = {one.owner for one in versions(storage) if not one.number}
+        claims = [one for one in versions(storage) if written and not one.number]
+        claimed = {one.owner for one in claims if storage.read([one.name])[0] in (CLAIM, b"")}  # format 1's are empty
         if all(version.number == 1 or version.owner not in claimed for version in written):
             return Version(), None
     raise Halt(
