@@ -16,7 +16,6 @@ from measuring import apart, in_turns, seconds, show, sized
 import onward
 
 
-
 @contextmanager
 def running(**options):
     """Gives a function that takes a checkpoint, waits for it, and returns how long training stood still."""

@@ -134,3 +134,7 @@ def index_of(mirror):
 
 def steps_in(mirror):
     return sorted(int(name[5:14]) for name in index_of(mirror)["checkpoints"])
+
+
+def url_of(folder="bucket"):
+    return Path(folder).absolute().as_uri()

@@ -101,7 +101,7 @@ def test_restart_args_are_added_at_a_restart_only_and_are_announced():
 @pytest.mark.parametrize("framework", ["lightning", "transformers"])
 def test_an_unedited_script_goes_on_from_its_mirror_on_a_new_machine(framework):
     unseeded = {"UNSEEDED": "1"} if framework == "lightning" else {}
-    line = f"onward run --every 2 --mirror {Path('bucket').absolute()} -- python train.py {framework}"
+    line = f"onward run --every 2 --mirror {Path('bucket').absolute().as_uri()} -- python train.py {framework}"
     shell(line.replace("run", "run --max-restarts 0", 1), code=3, DIE_AT="30", **unseeded)
     (folder,) = Path("runs").glob("train-*")
     shell(f"onward run --dir {folder} -- python train.py {framework}", **unseeded)

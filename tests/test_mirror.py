@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from bucket import index_of, steps_in
+from bucket import index_of, steps_in, url_of
 from fsspec import register_implementation
 from fsspec.implementations.local import LocalFileSystem
 from processes import Forked, cli, die, first_time, until
@@ -106,13 +106,13 @@ def test_a_url_as_the_directory_is_a_cache_with_that_mirror(tmp_path):
 
 def test_the_newer_of_the_folder_and_the_mirror_is_taken():
     train("calm")
-    train("a", mirror="bucket", epochs=1)
-    train("b", mirror="bucket", epochs=2)
-    train("a", mirror="bucket")
+    train("a", mirror=url_of(), epochs=1)
+    train("b", mirror=url_of(), epochs=2)
+    train("a", mirror=url_of())
     assert [one["step"] for one in events("a", "resumed")] == [5, 10]
     assert_same_run("a", "calm")
     train("b", epochs=4)  # without the mirror, and now ahead of it
-    train("b", mirror="bucket", epochs=4)
+    train("b", mirror=url_of(), epochs=4)
     assert events("b", "resumed")[-1]["step"] == 20 == steps_in("bucket")[-1]
 
 
@@ -129,7 +129,7 @@ def spoil_at(step):
 
 
 def train_and_roll_back():
-    train("first", mirror="bucket", keep=20, in_body=spoil_at(9))
+    train("first", mirror=url_of(), keep=20, in_body=spoil_at(9), exclude="stale")
 
 
 def test_a_rolled_back_branch_comes_back_from_neither_the_mirror_nor_an_old_folder():
@@ -139,8 +139,8 @@ def test_a_rolled_back_branch_comes_back_from_neither_the_mirror_nor_an_old_fold
     assert steps_in("bucket")[-1] == steps_saved("first")[-1] and index_of("bucket")["cuts"]
     shutil.copytree("bucket", "copy")
     expected = train("first", keep=20)
-    assert_equal(train("stale", mirror="bucket"), expected)
-    assert_equal(train("empty", mirror="copy"), expected)
+    assert_equal(train("stale", mirror=url_of()), expected)
+    assert_equal(train("empty", mirror=url_of("copy")), expected)
     assert logged("stale") == logged("empty") == logged("first")
 
 
@@ -149,38 +149,40 @@ def test_a_rollback_on_a_new_machine_fetches_the_earlier_checkpoint():
         if run.position.step == 11 and first_time(f"{run.directory}-diverged"):
             run._driver.session.health.diverged(11, 0, "the loss blew up", since=3)
 
-    lose("first", 10, mirror="bucket", keep=20)
-    assert_equal(train("second", mirror="bucket", keep=20, in_body=diverge), train("calm", keep=20, in_body=diverge))
+    lose("first", 10, mirror=url_of(), keep=20)
+    assert_equal(train("second", mirror=url_of(), keep=20, in_body=diverge), train("calm", keep=20, in_body=diverge))
     assert events("second", "rolled_back")[0]["to"] == events("calm", "rolled_back")[0]["to"] <= 3
 
 
 def test_damage_on_either_side_is_mended_or_passed_over():
     expected = train("calm")
-    lose("first", 7, mirror="bucket")
+    lose("first", 7, mirror=url_of())
     flip_bit(Path("first/checkpoints/step-000000007/state.safetensors"))
     assert_equal(onward.load("first", 6), onward.load("bucket", 6))
     shutil.copytree("bucket", "copy")
-    assert_equal(train("first", mirror="bucket"), expected)
+    assert_equal(train("first", mirror=url_of()), expected)
     assert events("first", "resumed")[0]["step"] == 7
     flip_bit(next(Path("copy/checkpoints").glob("step-000000007_*/state.safetensors")))
     assert cli("checkpoints", "copy", "--verify").code == 1
-    assert_equal(train("second", mirror="copy"), expected)
+    assert_equal(train("second", mirror=url_of("copy")), expected)
     assert events("second", "resumed")[0]["step"] == 6 and "in the mirror" in events("second", "damaged")[0]["message"]
     cli("checkpoints", "copy", "--verify").ok()
     flip_bit(max(Path("copy/index").glob("*.json")))
     with pytest.raises(onward.Halt, match="damaged index"):
-        train("third", mirror="copy")
+        train("third", mirror=url_of("copy"))
 
 
 def test_retention_applies_there_and_frozen_weights_go_up_once(s3):
     def script(directory, epochs):
+        onward.seed(0)
         model = small_model(
             torch.nn.Linear(6, 20_000).requires_grad_(False), torch.nn.Linear(20_000, 6).requires_grad_(False)
         )
         return fit(directory, model, epochs=epochs, mirror=s3.url, keep=2, body=uploaded, every=2)
 
     script("first", 1)
-    stray = s3.direct("POST", "/run/checkpoints/step-000000009_1-0123abcd-7/state.safetensors?uploads")
+    token = json.loads(Path("first/mirror.json").read_text())["version"][1]
+    stray = s3.direct("POST", f"/run/checkpoints/step-000000009_1-{token}-7/state.safetensors?uploads")
     s3.direct("POST", "/run/checkpoints/someone-elses?uploads")
     s3.direct("PUT", "/run/checkpoints/notes.txt")
     assert "UploadId" in stray
@@ -252,9 +254,9 @@ def test_an_outage_is_one_message_and_changes_no_bit(s3, fault, monkeypatch):
 def test_a_full_mirror_never_stops_training_but_the_end_says_so(small_disk):
     (disk := small_disk("1m")).joinpath("filler").write_bytes(bytes(1 << 20))
     with pytest.raises(onward.Halt, match=r"Training is done.*holds no checkpoint.*No space"):
-        train("run", mirror=disk, policy=onward.Policy(disk_wait=0.5, stop_wait=0.1))
+        train("run", mirror=url_of(disk), policy=onward.Policy(disk_wait=0.5, stop_wait=0.1))
     (disk / "filler").unlink()
-    assert_equal(train("run", mirror=disk), train("calm"))
+    assert_equal(train("run", mirror=url_of(disk)), train("calm"))
     assert_equal(onward.load(disk), onward.load("calm"))
 
 
@@ -293,20 +295,20 @@ def test_a_stale_machine_that_started_in_an_outage_leaves_a_newer_mirror_alone()
 
 
 def test_mistakes_in_the_url_are_named(s3):
-    train("one", mirror="bucket", epochs=1)
+    train("one", mirror=url_of(), epochs=1)
     train("two", epochs=1)
     before = index_of("bucket")
     for directory, url, words in (
-        ("two", "bucket", "mirror of another run"),
+        ("two", url_of(), "mirror of another run"),
         ("new", "s3://no-such-bucket/run", "does not exist"),
         ("new", "nonsense://bucket", "cannot be a mirror"),
-        ("new", "new", "the run's own folder"),
-        ("new", "two", "plain copy"),
+        ("new", url_of("new"), "the run's own folder"),
+        ("new", url_of("two"), "plain copy"),
     ):
         with pytest.raises(onward.UsageError, match=words):
             train(directory, mirror=url)
     with pytest.raises(onward.Halt, match="does not fit"):
-        train("other-model", mirror="bucket", width=5)
+        train("other-model", mirror=url_of(), width=5)
     assert index_of("bucket") == before and len(os.listdir("bucket/index")) == 2
     assert "holds no run" in cli("status", s3.url).err
 
@@ -318,7 +320,7 @@ def test_a_missing_back_end_gives_the_install_command(monkeypatch):
 
 
 def train_slowly(directory):
-    train(directory, mirror="bucket", epochs=1000, in_body=lambda run: time.sleep(0.02))
+    train(directory, mirror=url_of(), epochs=1000, in_body=lambda run: time.sleep(0.02))
 
 
 def test_the_newer_of_two_machines_takes_over_and_the_older_stops():
@@ -327,7 +329,7 @@ def test_the_newer_of_two_machines_takes_over_and_the_older_stops():
     assert json.loads(cli("status", "bucket", "--json").ok().out)["state"] == "running"
     assert "in use" in cli("quarantine", "bucket", "--clear").err
     epochs = status("older")["epoch"] + 8
-    train("newer", mirror="bucket", epochs=epochs, in_body=lambda run: time.sleep(0.005))
+    train("newer", mirror=url_of(), epochs=epochs, in_body=lambda run: time.sleep(0.005))
     assert older.wait().code == 3 and "A newer trainer has taken over" in older.err
     assert_equal(onward.load("bucket"), onward.load("newer"))
     cli("checkpoints", "bucket", "--verify").ok()
@@ -366,7 +368,7 @@ def test_a_machine_may_be_lost_at_any_remote_operation(stride):
         if Forked(die_at_operation, f"lost-{number}", number).wait().code == 0:
             break
         committed = any(Path(f"bucket-{number}").glob("index/*.json"))
-        train(new := f"new-{number}", mirror=f"bucket-{number}", dataset=Noisy(nan=[7]), **_SHORT)
+        train(new := f"new-{number}", mirror=url_of(f"bucket-{number}"), dataset=Noisy(nan=[7]), **_SHORT)
         assert_same_run(new, "calm")
         assert bool(events(new, "resumed")) == committed and quarantined(new) == [7]
         assert len(list(Path(f"bucket-{number}").glob("checkpoints/*/state.json"))) == 1
@@ -409,7 +411,7 @@ def folds():
 
 
 def test_a_scripts_further_runs_get_places_of_their_own(monkeypatch):
-    monkeypatch.setenv("ONWARD_MIRROR", "bucket")
+    monkeypatch.setenv("ONWARD_MIRROR", url_of())
     Forked(folds).ok()
     assert_equal(onward.load("bucket"), onward.load("fold-0"))
     assert_equal(onward.load("bucket/run-2"), onward.load("fold-1"))
@@ -419,7 +421,7 @@ def test_a_recipe_goes_on_from_its_mirror():
     Path("book.txt").write_text("the quick brown fox jumps over the lazy dog " * 200)
     flags = ["char-rnn", "train", "book.txt", "--rnn-size", 8, "--batch-size", 2, "--seq-length", 8, "--no-supervise"]
     cli(*flags, "--dir", "calm", "--max-steps", 8).ok()
-    cli(*flags, "--dir", "first", "--mirror", "bucket", "--max-steps", 4).ok()
+    cli(*flags, "--dir", "first", "--mirror", url_of(), "--max-steps", 4).ok()
     assert "Resuming" in cli(*flags, "--dir", f"file://{Path('bucket').absolute()}", "--max-steps", 8).ok().err
     assert_equal(onward.load("bucket")["model"], onward.load("calm")["model"])
     assert cli("char-rnn", "sample", f"file://{Path('bucket').absolute()}", "--length", 5).ok().out

@@ -10,7 +10,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch
-from bucket import free_port, steps_in
+from bucket import free_port, steps_in, url_of
 from processes import until
 from test_distributed import KINDS, ONWARD_RUN, PROBED, assert_same_weights, launch, script, succeed
 from training import events, quarantined, status
@@ -27,10 +27,10 @@ pytestmark = pytest.mark.usefixtures("in_tmp_path")
 def test_machines_with_no_shared_folder_move_their_own_parts_and_are_all_replaced(fsdp):
     plan = {"fsdp": fsdp, "nan": [5, 40]}
     succeed("calm", **plan)
-    assert [rank.code for rank in launch("old", machines="aab", mirror="bucket", term=[[2, 6]], **plan)] == [143] * 3
+    assert [rank.code for rank in launch("old", machines="aab", mirror=url_of(), term=[[2, 6]], **plan)] == [143] * 3
     assert {path.name for path in Path("old-b/checkpoints").glob("*/*.safetensors")} == {"rank-2.safetensors"}
     assert not list(Path("old-a/checkpoints").glob("*/rank-2.*"))
-    succeed("new", machines="abb", mirror="bucket", spoil=[[1, 9]], **plan)
+    succeed("new", machines="abb", mirror=url_of(), spoil=[[1, 9]], **plan)
     assert events("new-a", "resumed")[0]["step"] >= 7 and events("new-a", "rolled_back")
     assert_same_weights("bucket", "calm")
     assert_same_weights("new-a", "calm")
@@ -47,18 +47,18 @@ def test_machines_pass_each_other_a_checkpoint_that_the_mirror_never_got(small_d
     assert (
         events("run-a", "resumed")[0]["step"] > 0 and events("run-a", "rolled_back") and not events("run-a", "damaged")
     )
-    succeed("run", 2, **plan | {"mirror": "bucket"})
+    succeed("run", 2, **plan | {"mirror": url_of()})
     assert_same_weights("bucket", "calm")
 
 
 @pytest.mark.slow
 def test_a_rank_on_another_machine_has_a_journal_of_its_own_and_leaves_its_decision_there():
-    plan = {"machines": "ab", "mirror": "bucket", "oom_backward": [[1, 3]]}
+    plan = {"machines": "ab", "mirror": url_of(), "oom_backward": [[1, 3]]}
     assert all(rank.code for rank in launch("run", 2, **plan))
     assert not Path("run-b/journal.jsonl").exists() and not Path("run-b/course.jsonl").exists()
     succeed("run", 2, **plan)
     assert json.loads(Path("run-a/course.jsonl").read_text())["kind"] == "split"
-    succeed("new", 2, machines="ab", mirror="bucket")
+    succeed("new", 2, machines="ab", mirror=url_of())
     assert "ranks" in [event.get("kind") for event in journal.events(Folder(Path("new-a")))]
 
 
@@ -78,7 +78,7 @@ def test_the_global_batch_and_the_quarantine_hold_on_any_number_of_ranks(fsdp):
         "noise": 0,
         "each": 1,
         "global_batch": 12,
-        "mirror": "bucket",
+        "mirror": url_of(),
         "unreadable": [9],
     }
     for name, world, stop in (("a", 4, 1), ("b", 3, 3), ("c", 1, 7)):
@@ -125,7 +125,7 @@ def test_a_rank_reads_only_the_files_that_hold_its_share(fsdp):
 def test_a_range_of_nodes_goes_on_with_those_that_are_left():
     plan = {"epochs": 6, "pause": 0.3, "noise": 0, "each": 6, "global_batch": 12}
     succeed("calm", 2, **plan | {"pause": 0})
-    flags = ["--nnodes=1:2", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--mirror=bucket", "--"]
+    flags = ["--nnodes=1:2", f"--rdzv-endpoint=127.0.0.1:{free_port()}", f"--mirror={url_of()}", "--"]
     nodes = [subprocess.Popen([*ONWARD_RUN, "--dir=a", *flags, *script("unused", **plan)])]
     try:
         until(lambda: len(psutil.Process(nodes[0].pid).children(recursive=True)) > 1 and any(

@@ -86,7 +86,7 @@ def _wrapped_shards(rank):
     }
     for name, wrap in wraps.items():
         for scale in (1.0, 0.0):
-            with onward.Run(name, tracked := weights(wrap, scale)) as run:
+            with onward.Run(name, tracked := weights(wrap, scale), accept="model") as run:
                 list(run.steps([0], 1))
         assert digests.of(tracked) == digests.of(weights(wrap, 1.0))
 

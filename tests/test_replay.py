@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from bucket import url_of
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import Forked, _command, cli, die
@@ -103,7 +104,7 @@ def rewind_and_die(folder, count):
     calls = iter(range(1000))
 
     def audit(event, arguments):
-        if event in ("os.rename", "os.truncate", "shutil.rmtree") and next(calls) == count:
+        if event in ("os.rename", "os.truncate", "os.remove") and next(calls) == count:
             die()
 
     sys.addaudithook(audit)
@@ -115,7 +116,7 @@ def test_a_rewind_that_is_killed_is_finished_by_the_next_start():
     shutil.copytree("original", "whole")
     cli("rewind", "whole", 3, "--skip", 4, "--yes").ok()
     train("whole")
-    for count in range(0, 100, 2):
+    for count in range(0, 200, 5):
         shutil.copytree("original", folder := f"run-{count}")
         if Forked(rewind_and_die, folder, count).wait().code == 0:
             break
@@ -125,13 +126,13 @@ def test_a_rewind_that_is_killed_is_finished_by_the_next_start():
 
 
 def test_a_rewind_reaches_the_mirror_by_the_folder_or_by_the_url():
-    train("run", mirror="bucket", **SPARSE)
+    train("run", mirror=url_of(), **SPARSE)
     cli("rewind", "run", 12, "--skip", 12, "--yes").ok()
-    expected = train("run", mirror="bucket", **SPARSE)
-    assert_equal(train("new", mirror="bucket"), expected)
+    expected = train("run", mirror=url_of(), **SPARSE)
+    assert_equal(train("new", mirror=url_of()), expected)
     step = ask("status", "bucket")["checkpoints"][-2]["step"]
     cli("rewind", f"file://{Path('bucket').absolute()}", step, "--yes").ok()
-    assert_equal(train("run", mirror="bucket"), expected)
+    assert_equal(train("run", mirror=url_of()), expected)
     assert events("run", "resumed")[-1]["step"] == step and ask("samples", "bucket", "10:15")["skipped"] == [12]
 
 
@@ -278,4 +279,3 @@ def test_fresh_moves_the_old_run_aside_once():
     assert (status("run")["step"], status("run")["restarts"]) == (15, 1)
     cli("run", "--fresh", "--dir", "run", "--", "true").ok()
     assert len(list(Path().glob("run-replaced-*"))) == 2 and not steps_saved("run")
-    assert "cannot move a mirror" in cli("run", "--fresh", "--mirror", "bucket", "--", "true").err

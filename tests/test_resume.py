@@ -280,7 +280,7 @@ def test_a_finished_run_trains_nothing_and_a_larger_count_trains_on(tmp_path):
     final = train(tmp_path / "run", epochs=2)
     saved = status(tmp_path / "run")["checkpoints"]
     assert_equal(train(tmp_path / "run", epochs=2, in_head=crash_at(10)), final)
-    assert_equal(train(tmp_path / "run", epochs=1), final)
+    assert_equal(train(tmp_path / "run", epochs=1, accept="settings"), final)
     assert status(tmp_path / "run")["checkpoints"] == saved
     assert status(tmp_path / "run")["restarts"] == 0
     train(tmp_path / "run", epochs=4)

@@ -293,7 +293,8 @@ def test_state_that_names_a_gpu_loads_on_a_cpu():
 
 
 @pytest.mark.parametrize("name", ["StepLR", "LambdaLR", "CosineAnnealingLR", "ReduceLROnPlateau", "SequentialLR"])
-def test_an_edited_rate_scales_the_schedule_and_is_announced_once(tmp_path, name):
+def test_an_edited_rate_scales_the_schedule_and_is_announced_once(tmp_path, name, monkeypatch):
+    monkeypatch.setenv("ONWARD_ACCEPT", "settings")
     make = functools.partial(with_groups, SCHEDULERS[name])
     edited = functools.partial(make, rates=(0.2, 0.05), weight_decay=0.01)
     before = fit(tmp_path / "run", make, steps=4)["optimizer"].param_groups

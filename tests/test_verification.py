@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import sys
 from pathlib import Path
 
@@ -110,7 +111,7 @@ def _folds(names, environment, monkeypatch):
 def test_each_run_of_a_script_gets_a_folder_of_its_own_under_onward_dir(tmp_path, monkeypatch):
     assert _folds(["a", "b", "b"], tmp_path, monkeypatch) == [".", "run-2"]
     assert _folds(["b", "c"], tmp_path, monkeypatch) == ["run-3"]
-    assert _folds(["a time", "another", "a third", "a fourth"], tmp_path, monkeypatch) == ["run-4"]
+    assert _folds(["c", "d", "a"], tmp_path, monkeypatch) == ["run-4"]
 
 
 def fold(directory, indices, *, stop=None, seed=0, points=None, **options):
@@ -135,13 +136,14 @@ def test_another_subset_of_the_same_length_is_another_dataset(tmp_path):
         ({"config": {"fold": 1}}, "fold is now 1 (it was 0)"),
     ],
 )
-def test_a_finished_run_that_another_script_enters_says_that_nothing_was_trained(tmp_path, change, said):
+def test_a_finished_run_that_another_script_enters_halts_and_says_what_differs(tmp_path, change, said):
     first = {"indices": list(range(100)), "config": {"fold": 0}}
     for _ in range(2):
         fold(tmp_path, **first)
     assert not told(tmp_path)
-    fold(tmp_path, **first | change)
-    assert "Nothing was trained" in told(tmp_path) and said in told(tmp_path) and status(tmp_path)["exact"]
+    with pytest.raises(onward.Halt, match=re.escape(said)):
+        fold(tmp_path, **first | change)
+    assert status(tmp_path)["exact"]
 
 
 def test_other_values_in_a_dataset_make_a_resume_inexact(tmp_path):

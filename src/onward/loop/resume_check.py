@@ -184,7 +184,9 @@ class ResumeCheck:
 
     def note_lower_goal(self, goal: int, reached: int, unit: str) -> None:
         if self._finished and goal < reached:
-            self._differences.append(f"it is to train for {goal:,} {unit}, and the run has had {reached:,}")
+            self._differences.append(
+                f"it is to train for {units.count(goal, unit[:-1])}, and the run has had {reached:,}"
+            )
 
     def check_contents(self, unlike: list[str]) -> None:
         """Takes the arrays in the script's datasets that are not those which the checkpoint was trained on."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from onward.errors import Halt
 from onward.outputs import diversion, storing
-from onward.outputs.scope import is_marker, is_model
+from onward.outputs.scope import is_marker, is_model, within
 from onward.outputs.storing import Stored
 from onward.outputs.watch import Watch
 from onward.rundir import checkpoint_index, identity, set_aside
@@ -194,11 +194,15 @@ class Restoration:
     def take_back(self, listed: Iterable[str]) -> None:
         """Moves aside the models, their folders and the rows that came after the checkpoint, which has `listed`."""
         known = {diversion.on_disk(self.watch.scope.path_of(name)) for name in listed}
+        trained = known | {path for path, entry in self.entries.items() if entry.when == When.DURING}
+        places, declared = set(map(os.path.dirname, trained)), self.watch.scope.declared
         later = {
             path: entry
             for path, entry in self.entries.items()
             if path not in known and entry.when and entry.time > self.manifest.time - 1
             if self.watch.counts(path, folder=entry.folder)
+            # What was written elsewhere after the training, such as a notebook's backup, misleads no script.
+            if os.path.dirname(path) in places or any(within(diversion.as_seen(path), one) for one in declared)
         }
         numbered = [path for path, one in later.items() if one.folder and re.search(r"\d", os.path.basename(path))]
         holds_a_model = {os.path.dirname(path) for path in later if is_model(path)}
