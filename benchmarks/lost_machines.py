@@ -56,10 +56,11 @@ json.dump([best.best_model_path.split("/")[-1], scores], open("out/test.json", "
 """
 SFT = """
     trl sft --model_name_or_path distilbert/distilgpt2 --dataset_name ../texts --output_dir out --use_cpu --bf16 false
-    --max_steps 60 --per_device_train_batch_size 2 --max_length 32 --learning_rate 1e-3 --report_to none
-    --eval_strategy steps --eval_steps 6 --save_steps 6 --save_total_limit 2 --load_best_model_at_end --logging_steps 3
+    --optim adafactor --max_steps 36 --per_device_train_batch_size 2 --max_length 32 --learning_rate 1e-3
+    --report_to none --eval_strategy steps --eval_steps 6 --save_steps 6 --save_total_limit 2 --load_best_model_at_end
+    --logging_steps 3
 """
-PROGRAMS = {"trl sft": (shlex.split(SFT), (14, 28, 42)), "Lightning": ([PYTHON, "../classify.py"], (20, 40, 60))}
+PROGRAMS = {"trl sft": (shlex.split(SFT), (8, 16, 24)), "Lightning": ([PYTHON, "../classify.py"], (20, 40, 60))}
 """Each has its command, and the steps that the mirror must have reached before each loss."""
 _TIMINGS = re.compile(r"runtime|_per_second")
 
@@ -91,7 +92,7 @@ def attempt(command, folder, until=None):
     with open(log := folder.with_name("log"), "w") as file:
         process = psutil.Popen(command, cwd=folder, stdout=file, stderr=file)
     while until and process.poll() is None and not until():
-        time.sleep(0.5)
+        time.sleep(2)
     if until and process.poll() is None:
         for one in (process, *process.children(recursive=True)):
             with suppress(psutil.Error):

@@ -59,7 +59,7 @@ def script(kill=None, spoil=None, also=None, directory="run", ballast=1, **optio
                     state.best = SCORES[epoch]
                     save_file({**model.state_dict(), "ballast": torch.full([ballast], epoch)}, out / "best.safetensors")
                 np.save(out / "bias.npy", model[0].bias.detach().numpy())
-                with open(out / "epochs.jsonl", "a") as log:
+                with open(out / "epochs.jsonl", "a" if (out / "epochs.jsonl").exists() else "w") as log:
                     print(json.dumps({"epoch": epoch, "found": sorted(map(str, out.glob("epoch-*.pt")))}), file=log)
     torch.save(load_file(out / "best.safetensors"), out / "final.pt")
     with open(out / "epochs.jsonl", "a") as log:
@@ -124,6 +124,12 @@ def test_a_finished_run_gives_its_files_to_a_new_machine_and_doubles_nothing_whe
         between()
         finished(mirror=mirror.as_uri())
         assert results() == calm
+
+
+def test_a_resume_from_before_the_files_were_begun_takes_them_back(calm):
+    killed(kill=13, every=100)
+    finished()
+    assert results() == calm
 
 
 def test_a_rollback_takes_the_files_back(calm):

@@ -138,8 +138,8 @@ class Watch:
 
     def began_anew(self, path: str, *, existed: bool) -> None:
         entry = self.entry_for(path, existed=existed)
-        entry.stamp, entry.spans, entry.base, entry.reset, entry.log = None, [], None, time.time(), False
-        entry.saves += 1
+        entry.stamp, entry.spans, entry.reset, entry.log = None, [], time.time(), False
+        entry.base, entry.saves = 0 if self.when else None, entry.saves + 1
         self._note(path, entry)
 
     def wrote(self, path: str) -> None:
