@@ -126,8 +126,9 @@ def test_a_finished_run_gives_its_files_to_a_new_machine_and_doubles_nothing_whe
         assert results() == calm
 
 
-def test_a_resume_from_before_the_files_were_begun_takes_them_back(calm):
-    killed(kill=13, every=100)
+@pytest.mark.parametrize("step", [5, 13])
+def test_a_resume_from_before_the_files_were_begun_takes_them_back(calm, step):
+    killed(kill=step, every=100)
     finished()
     assert results() == calm
 

@@ -23,6 +23,7 @@ from onward.rundir.listing import ListedFile, Listing
 from onward.rundir.set_aside import LINKED_FROM, Batch
 
 _LONGEST_PREAMBLE = 1 << 20
+_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".log")
 
 
 @dataclass
@@ -213,7 +214,9 @@ class Restoration:
             with suppress(OSError):
                 if entry.folder or not stat.S_ISREG((status := os.lstat(path)).st_mode):
                     continue
-                if entry.log and self.cuts and not is_marker(path, status.st_size):
+                # A table that has had only its first row is not yet seen to be a log.
+                is_log = entry.log or (entry.made and entry.when == When.DURING and path.endswith(_TABLES))
+                if is_log and self.cuts and not is_marker(path, status.st_size):
                     self._take_rows_back(path, entry, status)
                 elif self.overwrites and entry.made and (is_model(path) or path.startswith(folders)):
                     if entry.owns(status):
