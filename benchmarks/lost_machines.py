@@ -120,6 +120,7 @@ def compare(name, folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, seaweed(scratch) if shutil.which("weed") else s3_server() as port:
         os.environ.update(CREDENTIALS, AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}")
+        os.environ["PYTHONHASHSEED"] = "0"  # TRL's model card lists a set
         apart(make_bucket)
         write_inputs(inputs := Path(scratch))
         held = ["Nothing here is like the training set.", "Seven owls flew north."]

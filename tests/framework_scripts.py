@@ -105,12 +105,13 @@ class Network(torch.nn.Module):
         if self.training and "memory" in self.case.trouble.values() and len(points) > 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
         last_rank = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-        if kind and last_rank and first_time(f"trouble {self.calls} {self.training}"):
+        if kind and last_rank and "STOPPING" not in os.environ and first_time(f"trouble {self.calls} {self.training}"):
             match kind:
                 case "kill":
                     _flush_wandb()
                     die()
                 case "stop":
+                    os.environ["STOPPING"] = "1"  # the step that is rehearsed leaves its trouble to the next attempt
                     os.kill(os.getpid(), signal.SIGTERM)
                 case "nan":
                     loss = loss * torch.nan

@@ -2,6 +2,7 @@
 
 import csv
 import importlib.util
+import os
 import shutil
 import signal
 from dataclasses import replace
@@ -242,3 +243,42 @@ def test_a_sharded_model_resumes_and_rolls_back_to_the_same_bits(scripts, framew
     assert_equal(scripts.result(case.attached(every=2, trouble=trouble), 2, restarts=2), scripts.alone(case, 2))
     assert_exact()
     assert len(events("run", "resumed")) == 2
+
+
+def _with_state_in_odd_places(directory, stop=None):
+    import lightning
+
+    onward.seed(0)
+    calls = 0
+
+    class Chunks(lightning.LightningDataModule):
+        chunk = 0
+
+        def train_dataloader(self):
+            self.chunk += 1
+            return torch.utils.data.DataLoader(torch.full((12, 4), self.chunk / 4), 4)
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            nonlocal calls
+            calls += 1
+            if self.global_step == stop:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return (self.layer(batch.mul_(2)) * calls / 9).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    if directory:
+        onward.attach(directory)
+    (module := Module()).layer = torch.nn.Linear(4, 1)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    lightning.Trainer(max_epochs=6, reload_dataloaders_every_n_epochs=2, **quiet).fit(module, datamodule=Chunks())
+    torch.save(module.state_dict(), f"{directory}.pt")
+
+
+def test_a_closure_s_counter_and_a_loader_that_is_made_anew_come_back_and_the_stop_is_checked(scripts):
+    scripts.call(_with_state_in_odd_places, None).ok()
+    assert [scripts.call(_with_state_in_odd_places, "run", stop).code for stop in (3, 9, None)] == [143, 143, 0]
+    assert_equal(torch.load("run.pt"), torch.load("None.pt"))
+    assert status("run")["check"] == "matches"

@@ -79,12 +79,12 @@ def test_a_rewind_a_fork_and_a_fresh_start_cost_no_model(scripts, framework, mon
 
 @both
 def test_a_finished_run_is_not_passed_off_as_one_with_other_settings(scripts, framework):
-    case = Case(framework, epochs=1).attached()
+    case = Case(framework, epochs=1, patience=5).attached()
     scripts.result(case)
     os.remove("result.pt")
     before = files_in("out")
     clipping = {"max_grad_norm" if framework == "transformers" else "gradient_clip_val": 0.01}
-    for edit in ({"rate": 0.02}, {"options": clipping}):
+    for edit in ({"rate": 0.02}, {"options": clipping}, {"patience": 6}):
         ended = scripts.attempt(replace(case, **edit))
         assert ended.code == 3 and "--fresh" in ended.err and not os.path.exists("result.pt")
     assert files_in("out") == before

@@ -356,3 +356,21 @@ def test_state_outside_any_modules_dict_comes_back(tmp_path, place, change):
         )
 
     assert_resumes_exactly(tmp_path, script, quietly=place == "body")
+
+
+class Record:
+    seen = 0
+
+
+def test_the_objects_of_a_long_list_in_a_model_come_back(tmp_path):
+    def script(directory, stop):
+        model = small_model()
+        model.records = [Record() for _ in range(3000)]
+
+        def count(run, loss):
+            model.records[-1].seen += 1
+            return loss * model.records[-1].seen / 9
+
+        return fit(directory, model, stop=stop, loss=count)
+
+    assert_resumes_exactly(tmp_path, script, stops=[6])

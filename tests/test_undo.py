@@ -205,3 +205,31 @@ def test_a_bad_id_in_a_ready_made_batch_is_named_by_its_row(tmp_path):
     (event,) = events(tmp_path, "quarantined")
     assert "has the id 21" in event["reason"] and "at batch['ids'][3, 1]" in event["reason"]
     assert "1 of the 10 batches that may be set aside" in event["message"]
+
+
+def _changing_its_batches(directory, fails_at=(), since=0):
+    model, pending = small_model(), set(fails_at)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def loss_fn(batch):
+        points, step = batch.pop("points"), run.position.step
+        if step >= since:
+            points /= 2
+            batch["shifts"][0] += 1
+        loss = model(points + float(batch["shifts"][0].sum())).square().mean()
+        return loss * torch.nan if step in pending and not pending.remove(step) else loss
+
+    with onward.Run(directory, {"model": model, "optimizer": optimizer}) as run:
+        for batch in run.batches([{"points": one, "shifts": [np.zeros(1)]} for one in fixed_batches(6)]):
+            run.step(loss_fn, batch)
+    return model.state_dict()
+
+
+def test_a_retry_gets_the_batch_that_the_first_try_got(tmp_path):
+    assert_equal(_changing_its_batches(tmp_path / "run", {0, 3}), _changing_its_batches(tmp_path / "calm"))
+    assert status(tmp_path / "run")["exact"]
+
+
+def test_a_retry_of_the_first_step_that_changes_its_batch_is_not_called_exact(tmp_path):
+    _changing_its_batches(tmp_path, {3}, since=3)
+    assert "had changed in place" in status(tmp_path)["inexact"][0]["reason"]

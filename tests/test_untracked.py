@@ -440,3 +440,15 @@ def test_a_resume_after_an_epochs_last_batch_is_not_taken_for_inexact(tmp_path):
     crashed(train, tmp_path, every=5, in_body=crash_at(7))
     train(tmp_path)
     assert events(tmp_path, "resumed")[0]["step"] == 5 and status(tmp_path)["exact"]
+
+
+def test_a_counter_that_sets_any_part_of_a_tracked_object_is_named(tmp_path):
+    model, done = small_model(), 0
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with onward.Run(tmp_path, {"model": model, "optimizer": optimizer}) as run:
+        for batch in run.batches(fixed_batches()):
+            for group in optimizer.param_groups:
+                group["weight_decay"] = 0.01 * done
+            run.step(lambda one: model(one).square().mean(), batch)
+            done += 1
+    assert status(tmp_path)["untracked"] == ["done"]

@@ -3,12 +3,15 @@
 import os
 import random
 import re
+import shutil
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from processes import cli
+from bucket import url_of
+from processes import Forked, cli
 from torch.utils import data
 from training import Noisy, crash_at, crashed, events, fit, fixed_batches, small_model, status, told, train
 
@@ -21,6 +24,42 @@ def test_a_sound_resume_is_verified(tmp_path):
     train(tmp_path)
     assert (status(tmp_path)["exact"], status(tmp_path)["verified_steps"]) == (True, 8)
     assert "yes, so far; 8 replayed steps matched" in cli("status", tmp_path).out
+
+
+def _stopped(number, by_hand, hidden):
+    """`hidden` stands for a weight decay that a resume fails to bring back."""
+    model = small_model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with onward.Run("run", {"model": model, "optimizer": optimizer}, mirror=url_of()) as run:
+        for batch in run.steps(fixed_batches(10), 8):
+            optimizer.param_groups[0]["weight_decay"] = hidden
+            if by_hand:
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+            else:
+                run.step(lambda one: model(one).square().mean(), batch)
+            print(run.position.step, flush=True)
+            if run.position.step == 3:
+                os.kill(os.getpid(), number)
+
+
+@pytest.mark.usefixtures("in_tmp_path")
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize(("hidden", "check"), [(0.1, "matches"), (0.2, "differs")])
+def test_a_resume_after_a_stop_is_checked_on_a_new_machine_too(by_hand, hidden, check):
+    stopped = Forked(_stopped, signal.SIGTERM, by_hand, 0.1).wait()
+    assert (stopped.code, stopped.out.split()[-1], status("run")["step"]) == (143, "4" if by_hand else "3", 4)
+    shutil.rmtree("run")
+    Forked(_stopped, signal.SIGTERM, by_hand, hidden).ok()
+    assert (status("run")["check"], status("run")["exact"]) == (check, check == "matches")
+
+
+@pytest.mark.usefixtures("in_tmp_path")
+def test_a_resume_that_nothing_has_checked_is_not_said_to_match():
+    assert [Forked(_stopped, signal.SIGINT, False, 0.1).wait().code for _ in range(2)] == [130, 0]
+    assert (status("run")["check"], status("run")["unchecked_resumes"]) == ("unchecked", [4])
+    assert "no replayed step has checked the resume at step 4" in cli("status", "run").out
 
 
 def stepping(directory, stop, *, by_hand, rate=0.01, shift=0.0, factor=1.0, decay=1.0, noise=0.0):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -66,6 +67,11 @@ class Verification:
         self._comparing = resumed
         if not resumed:
             self._file.clear()
+
+    def recall(self, fingerprint: Fingerprint) -> None:
+        if self._file.read(fingerprint.step) is None:
+            with suppress(struct.error):
+                self._file.write(fingerprint)
 
     def _hear(self, event: dict[str, Any]) -> None:
         if event["event"] == "inexact" or event.get("what") in ("settings", "model", "data", "seed"):
@@ -160,11 +166,18 @@ class Verification:
             self._judge(name, repeats)
         self._write()
 
+    def note_update(self, *, rehearsing: bool) -> None:
+        """A rehearsal ends with the step's first update, so it and its replay probe the weights there."""
+        rehearsed = self._before is not None and self._before.weights < 0
+        if (rehearsing or rehearsed) and not self._on_device and math.isnan(self._now.weights):
+            self._now.weights = -1 - sum(map(_probe, self._probed))
+
     def after_body(self, logged_loss: float | None, *, by_hand: bool) -> None:
         now = self._now
         if by_hand:
             now.loss, now.rate = math.nan if logged_loss is None else logged_loss, self._rate()
-        if not self._on_device or (by_hand and now.step % _DEVICE_PROBE_EVERY == 0):  # it waits for the device
+        wanted = not self._on_device or (by_hand and now.step % _DEVICE_PROBE_EVERY == 0)  # it waits for the device
+        if wanted and math.isnan(now.weights):
             now.weights = sum(map(_probe, self._probed))
         if by_hand and not self._difference("loss"):
             self._compare_rate()

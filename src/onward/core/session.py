@@ -15,7 +15,7 @@ from onward.checkpoint import loading, resume
 from onward.checkpoint.manager import CheckpointManager
 from onward.checkpoint.save_policy import SaveReason
 from onward.context.run_context import RunContext
-from onward.core import ending, events, rollback, step_records
+from onward.core import ending, events, rehearsal, rollback, step_records
 from onward.core.callbacks import SessionCallback
 from onward.core.run_state import LoopPosition, PendingRestore, Position, RunState, TrainingState
 from onward.core.saver import Saver
@@ -104,6 +104,9 @@ class Session:
         self._logged_loss: float | None = None
         self._votes_next, self._fetched_at, self._halt = True, -math.inf, ""
         self._replays_until: float = math.inf
+        self._step_seconds = math.inf
+        self._stopping: tuple[int, Position] | None = None
+        """The signal and the place of a stop that is saved, while one more step is rehearsed."""
 
     def _enter(self, phase: Phase) -> None:
         if phase not in _TRANSITIONS.get(self.phase, ()):
@@ -142,6 +145,7 @@ class Session:
                 self.position = self.pending.position
                 self._enter(Phase.SEEKING)
                 self.checkpoints.go_on_from(stored.checkpoint)
+                rehearsal.recall(context)
                 events.record_resume(context, stored, self.state.machine())
                 if damage and context.mirroring is not None:
                     context.rollback_log.note_cut(stored.checkpoint.step, stored.checkpoint.serial)
@@ -257,6 +261,8 @@ class Session:
             self._comm, self.context.quarantine, halt, own, self.health.manual_flags
         )
         diverged = not self.health.judge_by_hand(by_hand)
+        if self._stopping and (halt or diverged or flags.interrupted or flags.exhausted or flags.empty):
+            raise self.context.signals.stop(self._stopping[0])
         self._votes_next, self.guard.must_vote = bool(flags.may_save or flags.empty), bool(flags.compares)
         if halt:
             if data.can_step_back and not diverged:
@@ -300,11 +306,13 @@ class Session:
         self._heartbeat.beat(Activity.STEPPING if self.guard.latest is None else Activity.BODY)
         careful = context.hints.is_careful_at(step)
         checks_ids = not self.state.compiled and (step < FIRST_STEPS or careful or step == context.crashed_step)
-        self.in_step, self._logged_loss, self._manual.refused = True, None, ""
+        self.in_step, self._logged_loss, self._manual.refused, began = True, None, "", time.monotonic()
         try:
             with BoundsCheck(context.tracked) if checks_ids else nullcontext():
                 yield
             context.verification.after_body(self._logged_loss, by_hand=not self.guard.was_called)
+            self._step_seconds = time.monotonic() - began
+            self._end_rehearsal()
             step_records.note_result(
                 context, step, applied=self.guard.applied or not (self.guard.was_called or self._manual.refused)
             )
@@ -323,9 +331,21 @@ class Session:
         self.callback.on_update(executor)
         self._in_guard = True
         try:
-            return self.guard.step(executor, batch, split)
+            step = self.guard.step(executor, batch, split)
         finally:
             self._in_guard = False
+        if not self.guard.expects_calls:
+            self.context.verification.note_update(rehearsing=bool(self._stopping))
+            if self._stopping:  # the rest of the body may log, save or validate
+                self.context.verification.after_body(None, by_hand=False)
+                self._end_rehearsal()
+        return step
+
+    def _end_rehearsal(self) -> None:
+        if self._stopping:
+            if self.context.signals.raised is None:
+                rehearsal.record(self.context)
+            raise self.context.signals.stop(self._stopping[0])
 
     def advance(self, data: DataCursor) -> None:
         """Counts the step whose batches `data` has just given."""
@@ -376,6 +396,8 @@ class Session:
             by_policy: Whether `every` may call for a checkpoint here.
             ending: Whether a loop ends here, so that anything unsaved is saved.
         """
+        if self._stopping:
+            raise self.context.signals.stop(self._stopping[0])
         if self.position.step >= self._replays_until and self.phase is Phase.RUNNING:
             self._end_replay()
         if self.position.step == self.health.integrity.replays(by_replicas=True):
@@ -403,7 +425,14 @@ class Session:
             if self.phase is Phase.RUNNING:  # or else the weights have just proved bad
                 if reason == SaveReason.CRASH:
                     self.checkpoints.wait()
-                if signal:
+                in_a_pass = position.part is not None and not ending
+                if (
+                    signal
+                    and in_a_pass
+                    and rehearsal.is_possible(self.context, self.checkpoints, signal, self._step_seconds)
+                ):
+                    self._stopping = signal, position.public
+                elif signal:
                     raise self.context.signals.stop(signal)
                 return True
         self.roll_back()
@@ -496,6 +525,10 @@ class Session:
         context.step_log.flush()
         error = error or context.signals.raised  # the script has caught it, but the run is not finished
         try:
+            if self._stopping:
+                position = self._stopping[1]
+                if not isinstance(error, Stopped):  # the signal may have ended what the step needs
+                    raise Stopped(self._stopping[0]) from None
             ending.write_last_checkpoint(context, self.checkpoints, error, dirty=self.saver.dirty)
         except BaseException as failure:
             error = failure

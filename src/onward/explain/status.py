@@ -30,7 +30,7 @@ def status(folder: Folder) -> dict[str, Any]:
     untracked: dict[str, None] = {}
     verified = outside_restarts = 0
     spikes: list[dict[str, Any]] = []
-    parent = None
+    parent, resumed_at, unchecked, differs = None, None, set(), False
     for event in journal.events(folder):
         kind, updated = event.get("event"), event.get("time", updated)
         outside_restarts += bool(
@@ -46,15 +46,19 @@ def status(folder: Folder) -> dict[str, Any]:
         elif kind in ("started", "resumed"):
             # Running a finished script again, to load its result, is no restart.
             attempts += ending.get("event") not in ("finished", "rewound")
+            resumed_at = event.get("step") if kind == "resumed" and ending.get("event") != "finished" else None
+            unchecked |= {resumed_at} if isinstance(resumed_at, int) else set()
             ending = {}
         elif kind in _ENDINGS and not (kind == "crashed" and event.get("kind") == "peer" and ending):
             ending = event
         elif kind == "inexact":
             inexact.setdefault(str(event.get("reason")), event.get("step"))
+            differs |= event.get("cause") in ("replay", "kernels")
         elif kind == "warning" and event.get("untracked"):
             untracked[str(event["untracked"])] = None
         elif kind == "verified" and isinstance(event.get("steps"), int):
             verified += event["steps"]
+            unchecked -= {resumed_at} if isinstance(resumed_at, int) else set()
         elif kind in ("saved", "save_failed"):
             unsaved = str(event.get("message")) if kind == "save_failed" else ""
     latest: dict[str, Any] = {}
@@ -92,6 +96,8 @@ def status(folder: Folder) -> dict[str, Any]:
         "inexact": [{"step": step, "reason": reason} for reason, step in inexact.items()],
         "untracked": list(untracked),
         "verified_steps": verified,
+        "check": "differs" if differs else "lost" if inexact else "unchecked" if unchecked else "matches",
+        "unchecked_resumes": sorted(unchecked),
         "checkpoints": [
             {"step": one.step, "path": folder.location_of(one.path)}
             for one in checkpoint_index.find(folder)
@@ -140,7 +146,11 @@ def render(folder: Folder, facts: dict[str, Any]) -> str:
         rows.append(("metrics", ", ".join(shown)))
     rows.append(("restarts", str(facts["restarts"])))
     checked = f"; {units.count(facts['verified_steps'], 'replayed step')} matched" if facts["verified_steps"] else ""
-    exact = f"yes, so far{checked}" if facts["exact"] else f"no: {facts['inexact'][0]['reason']}"
+    steps = units.some([f"{step:,}" for step in facts["unchecked_resumes"]], 3)
+    exact = {
+        "matches": f"yes, so far{checked}",
+        "unchecked": f"as far as is known; no replayed step has checked the resume at step {steps}",
+    }.get(facts["check"]) or f"no: {facts['inexact'][0]['reason']}"
     rows.append(("exact", exact if facts["protected"] else "not known, since the command was only supervised"))
     for number, spike in enumerate(facts["spikes"][-3:]):
         rows.append(

@@ -18,6 +18,7 @@ from onward.distributed import step_sync
 from onward.distributed.comm import PeerLost
 from onward.errors import Explained
 from onward.guard import gradients
+from onward.guard.batch_undo import BatchUndo
 from onward.guard.executor import StepExecutor
 from onward.guard.faults import ON_ANOTHER_RANK, Fault, FaultKind
 from onward.guard.index_checks import BoundsCheck
@@ -72,6 +73,7 @@ class ForwardBackward:
     """Whether a rank that fails in the present pass makes all DDP's gradients NaN, instead of voting in mid-pass."""
     through_norm = False
     """Whether a rank whose loss or buffers are not finite makes the norm of FSDP2's gradients NaN on all ranks."""
+    batch_undo = BatchUndo(None, copies=False)
 
     def __init__(self, context: RunContext, executor: StepExecutor, undo: Undo, parameters: list[torch.Tensor]) -> None:
         self._context, self._undo, self.executor, self.parameters = context, undo, executor, parameters
@@ -87,6 +89,7 @@ class ForwardBackward:
     def restore(self) -> None:
         """Does as `undo`, but keeps the gradients."""
         self._undo.restore()
+        self.batch_undo.restore()
         self._context.tracked.return_to(self.mark)
         self._context.parallel.set_flags(self._flags)
 

@@ -16,6 +16,7 @@ from onward.distributed import step_sync
 from onward.distributed.stragglers import IN_A_STEP
 from onward.guard import gradients, nan_trace, spikes
 from onward.guard.audit import Audits, Outcome
+from onward.guard.batch_undo import BatchUndo
 from onward.guard.executor import StepExecutor
 from onward.guard.faults import ON_ANOTHER_RANK
 from onward.guard.forward_backward import ForwardBackward, PassResult, RanksOutOfStep, fault_of, uncompiled
@@ -70,6 +71,8 @@ class Guard:
         self._audits = Audits(context)
         self._audited: set[int] = set()
         """The calls of `run.step` in the body whose effect on the model has been audited."""
+        self._changes_batches = False
+        """Whether a pass has been seen to change its batch in place, so that each batch is copied."""
         self._ordered: dict[str, tuple[list[int], list[torch.Tensor]]] = {}
         self._loaded_batches: list[LoadedBatch] = []
         self._position, self._calls, self.grouped = (0, 0, 0), 0, False
@@ -159,10 +162,15 @@ class Guard:
         comm, place = context.comm, context.comm.place
         comm.place = f"{IN_A_STEP} in step {step:,}" + (f", call {call + 1}" if call else "")
         try:
-            if (kind := 0 if ctx.own_batch else call) not in self._audited:
+            if first := (kind := 0 if ctx.own_batch else call) not in self._audited:
                 self._audited.add(kind)
                 self._undo.begin_audit()
+            undo = ctx.passes.batch_undo = BatchUndo(batch, copies=first or self._changes_batches)
             self.latest = self._try_until_settled(ctx) if self._recovery.prepare(ctx) else NOT_APPLIED
+            self._changes_batches = self._changes_batches or undo.arrays_changed()
+            if undo.lost:
+                reason = f"step {step:,} was run again on a batch that its first try had changed in place"
+                context.journal.inexact(reason, step, own=True)
         except RanksOutOfStep as error:
             self._recovery.record_before_exit(ctx, error.fault)
             raise

@@ -16,7 +16,7 @@ from torch import nn
 
 from onward.integrations import holdings
 from onward.integrations.holdings import Helpers as Helpers
-from onward.state.attribute_scan import attributes_of, closure_of, is_users_class, is_users_file, spell
+from onward.state.attribute_scan import Cells, attributes_of, cells_of, closure_of, is_users_class, is_users_file, spell
 from onward.state.handlers.base import StateHandler
 from onward.state.tracked import Tracked
 from onward.utils import digests
@@ -88,23 +88,22 @@ def _users_functions(objects: Iterable[Any]) -> list[types.FunctionType]:
 def _script_helpers(objects: Iterable[Any]) -> Helpers:
     """Returns the global and enclosed variables that the script's own code in `objects` uses."""
     used: dict[str, set[str]] = {}
-    enclosed = types.SimpleNamespace()
+    enclosed: dict[str, types.CellType] = {}
     for function in _users_functions(objects):
         if (
             getattr(sys.modules.get(name := function.__globals__.get("__name__", "")), "__dict__", None)
             is function.__globals__
         ):
             used.setdefault(name, set()).update(_names_in(function))
-        for variable, value in closure_of(function).items():
-            if variable != "__class__" and all(value is not one for one in vars(enclosed).values()):
-                setattr(
-                    enclosed, variable if not hasattr(enclosed, variable) else f"{function.__name__} {variable}", value
-                )
+        for variable, cell in cells_of(function).items():
+            if variable != "__class__" and all(cell is not one for one in enclosed.values()):
+                name = f"{function.__name__} {variable}" if variable in enclosed else variable
+                enclosed[name + f" {len(enclosed)}" * (name in enclosed)] = cell
     found: Helpers = {
         "script" if name in ("__main__", "__mp_main__") else name: (sys.modules[name], names.__contains__)
         for name, names in used.items()
     }
-    return found | ({"closure": (enclosed, lambda _: True)} if vars(enclosed) else {})
+    return found | ({"closure": (Cells(enclosed), lambda _: True)} if enclosed else {})
 
 
 def track(core: Mapping[str, Any], helpers: Helpers, others: Sequence[Any], apart: Sequence[Any]) -> Tracked:

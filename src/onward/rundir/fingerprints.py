@@ -32,6 +32,7 @@ class Fingerprint:
     norm: float = math.nan
     gradient: float = math.nan
     weights: float = math.nan
+    """Negative if they were probed straight after the update, and not at the end of the step."""
 
 
 class Fingerprints:

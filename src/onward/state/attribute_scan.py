@@ -31,7 +31,7 @@ from onward.utils import digests, pytree
 from onward.utils.pytree import Route
 
 SOURCES = (DataLoader, Dataset, Sampler)
-_DEEPEST, _WIDEST, _MOST_ITEMS, _MOST_ATOMS = 8, 256, 10_000, 1_000_000
+_DEEPEST, _MOST_ITEMS, _MOST_ATOMS = 8, 10_000, 1_000_000
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict, Counter, torch.Size)
 _BAGS = (types.SimpleNamespace, argparse.Namespace, State, Synchronized)
 _NOT_STATE = (type, types.ModuleType, weakref.ref, nn.Parameter)
@@ -121,12 +121,43 @@ class _Slots(MutableMapping[str, Any]):
         return sum(1 for _ in self)
 
 
+class Cells(MutableMapping[str, Any]):
+    """Variables that closures share, by name. They are read and written where the closures have them."""
+
+    def __init__(self, cells: dict[str, types.CellType]) -> None:
+        self._cells = cells
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._cells[name].cell_contents
+        except ValueError:  # it has not been assigned yet
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._cells[name].cell_contents = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._cells[name].cell_contents
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._cells if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
 @_cached
 def _has_slots(kind: type) -> bool:
     return kind is Synchronized or any(vars(base).get("__slots__") and is_users_class(base) for base in kind.__mro__)
 
 
 def attributes_of(value: Any) -> MutableMapping[str, Any]:
+    if type(value) is Cells:
+        return value
     try:
         found = object.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
@@ -152,13 +183,7 @@ def describe(value: Any) -> str:
 
 
 def closure_of(function: types.FunctionType) -> dict[str, Any]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            found[name] = cell.cell_contents
-        except ValueError:  # it has not been assigned yet
-            continue
-    return found
+    return dict(Cells(cells_of(function)))
 
 
 @dataclass
@@ -174,6 +199,8 @@ class AttributeScan:
     """Whether to look into other libraries' objects too, which is safe only where nothing is written back."""
     arrays: bool = True
     """Whether a digest covers the arrays' values, which takes a pass over each."""
+    widest: float = 256
+    """The objects in a longer container are not looked into. A dataset may have millions."""
     chosen: Callable[[str], bool] | None = None
     """Tells which of the root's own attributes to read, if not all."""
     found: dict[Route, Attribute] = field(default_factory=dict)
@@ -213,7 +240,7 @@ class AttributeScan:
         """Tells whether what the object holds is read too."""
         kind = type(value)
         if kind in _CONTAINERS:
-            return len(value) <= _WIDEST
+            return len(value) <= self.widest
         if (
             issubclass(kind, (nn.Module, Optimizer, *SOURCES, *_BAGS))
             or is_users_class(kind)

@@ -42,6 +42,7 @@ _IN_A_MARK = 1 << 16
 """An epoch's head sees a larger attribute as the checkpoint has it, and not as it first saw it."""
 _BESIDE_A_STATE_DICT = 1 << 22
 _IN_A_SOURCE = 1 << 28
+_IN_A_MODEL = 100_000
 _LARGE_BUFFER = 1 << 14
 _ACCELERATOR = "accelerate.accelerator.Accelerator"
 _SIMPLE: list[tuple[Any, type[StateHandler]]] = [
@@ -105,7 +106,9 @@ class Tracked:
         self._elsewhere = self.stored_ids()
         for name, handler in self.handlers.items():
             if isinstance(handler, ModuleHandler | OptimizerHandler):
-                self.attributes[name] = Attributes(name, handler.target, lambda: AttributeScan(self._elsewhere))
+                self.attributes[name] = Attributes(
+                    name, handler.target, lambda: AttributeScan(self._elsewhere, widest=_IN_A_MODEL)
+                )
             elif type(handler) is StateHandler:
                 self.attributes[name] = Attributes(
                     name, handler.target, lambda: AttributeScan(self._elsewhere, _BESIDE_A_STATE_DICT)

@@ -72,6 +72,8 @@ def settings_of(trainer: Any) -> dict[str, Any]:
     """Returns those that decide the weights, but for how long it trains."""
     found = {name: getattr(trainer, name, None) for name in _DECIDING} | dict(trainer.lightning_module.hparams)
     found |= {f"data.{key}": one for key, one in dict(getattr(trainer.datamodule, "hparams", {})).items()}
+    for name, one in watched.named(one for one in trainer.callbacks if is_a(one, "EarlyStopping")).items():
+        found |= {f"{name}.{key}": getattr(one, key) for key in ("monitor", "patience", "min_delta")}
     return {str(key): identity.plain(one, times=False) for key, one in found.items() if not _PLACE.search(str(key))}
 
 
@@ -83,7 +85,8 @@ class LightningProgress:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.draws_at_reload: dict[str, Any] = {}
-        """The random state in which the script made its present training loader."""
+        self.attributes_at_reload: dict[str, Any] = {}
+        """The random state and the attributes with which the script made its present training loader."""
         self.ended = False
         self.workers = EvaluationWorkers()
         self.has_loaded = False
@@ -137,6 +140,7 @@ class LightningProgress:
             "states": dict(self._states(doubts)),
             "workers": self.workers.state_dict(),
             "draws_at_reload": self.draws_at_reload,
+            "attributes_at_reload": self.attributes_at_reload,
             "doubts": doubts,
         }
 
@@ -175,6 +179,7 @@ class LightningProgress:
         trainer = self._trainer
         self.load_counters(progress)
         self.draws_at_reload, self.ended = progress["draws_at_reload"], False
+        self.attributes_at_reload = progress.get("attributes_at_reload", {})
         vars(trainer.fit_loop._data_fetcher).update(progress["fetcher"])
         vars(trainer._logger_connector).update(progress["reported"])
         self._load_results(progress["results"])

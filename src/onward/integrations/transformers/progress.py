@@ -42,7 +42,15 @@ _INCIDENTAL = re.compile(
 def settings_of(trainer: Any) -> dict[str, Any]:
     names = (one.name for one in dataclasses.fields(trainer.args))
     kept = (name for name in names if name == "per_device_train_batch_size" or not _INCIDENTAL.fullmatch(name))
-    return {name: identity.plain(getattr(trainer.args, name, None), times=False) for name in kept}
+    found = {name: getattr(trainer.args, name, None) for name in kept}
+    for name, one in _exportable(trainer).items():
+        found |= {f"{name}.{key}": value for key, value in one.state().get("args", {}).items()}
+    return {name: identity.plain(one, times=False) for name, one in found.items()}
+
+
+def _exportable(trainer: Any) -> dict[str, Any]:
+    kind = transformers.trainer.ExportableState
+    return watched.named(one for one in trainer.callback_handler.callbacks if isinstance(one, kind))
 
 
 class TrainerProgress:
@@ -85,7 +93,7 @@ class TrainerProgress:
             ),
             "control": dict(vars(trainer.control)),
             "counters": {name: vars(trainer)[name] for name in _COUNTERS if name in vars(trainer)},
-            "callbacks": {name: one.state().get("attributes", {}) for name, one in self._exportable().items()},
+            "callbacks": {name: one.state().get("attributes", {}) for name, one in _exportable(trainer).items()},
             "loss": loss,
             "skipped": self.skipped,
             "ended": self.ended,
@@ -102,7 +110,7 @@ class TrainerProgress:
     def load_progress(self, progress: dict[str, Any]) -> list[str]:
         trainer = self._trainer
         self.load_state(progress["state"])
-        for name, callback in self._exportable().items():
+        for name, callback in _exportable(trainer).items():
             vars(callback).update(progress["callbacks"].get(name, {}))
         vars(trainer.control).update(progress["control"], should_training_stop=False)
         vars(trainer).update(progress["counters"])
@@ -110,10 +118,6 @@ class TrainerProgress:
         for key in progress["workers"]:
             trainer.get_eval_dataloader(None if key == "eval" else key)
         return self.workers.load_state_dict(progress["workers"])
-
-    def _exportable(self) -> dict[str, Any]:
-        kind = transformers.trainer.ExportableState
-        return watched.named(one for one in self._trainer.callback_handler.callbacks if isinstance(one, kind))
 
     def load_state(self, text: str) -> None:
         """Fills the `TrainerState` in place, since callbacks may hold it."""

@@ -157,6 +157,8 @@ class _Analysis:
     hits: int = 0
     """Goes up with each statement that bears on the weights."""
     _jumps_matter: bool = False
+    _parts: set[str] = field(default_factory=set)
+    """Variables that a loop gives the parts of a tracked object, such as an optimizer's groups."""
     _read: dict[ast.AST, Names] = field(default_factory=dict)
     _called: dict[tuple[str, bool], tuple[bool, Names]] = field(default_factory=dict)
 
@@ -218,6 +220,9 @@ class _Analysis:
     def _loop(self, node: Any, after: Names) -> Names:
         head, running = node.iter if isinstance(node, ast.For) else node.test, node in self.running
         targets = _stored_in(node.target) if isinstance(node, ast.For) else Names()
+        sources = (resolve(_base(one), self.variables, self.is_trained) for one in ast.walk(head) if _base(one))
+        if not running and any(map(self.is_trained, sources)):
+            self._parts |= targets
         hits, jumps_mattered, top = self.hits, self._jumps_matter, None
         # A function of the step, and a dataset's code, run at each turn.
         named = [_path(one) for one in ast.walk(head) if _path(one)]
@@ -239,6 +244,8 @@ class _Analysis:
         if any(_is_under(name, base) or _is_under(base, name) for name in live):
             return True
         if isinstance(target, ast.Subscript) and getattr(target.slice, "value", None) == "lr":
+            return True
+        if not isinstance(target, ast.Name) and base.partition(".")[0] in self._parts:
             return True
         return not isinstance(target, ast.Name) and self.is_trained(resolve(base, self.variables, self.is_trained))
 
