@@ -282,3 +282,24 @@ def test_a_closure_s_counter_and_a_loader_that_is_made_anew_come_back_and_the_st
     assert [scripts.call(_with_state_in_odd_places, "run", stop).code for stop in (3, 9, None)] == [143, 143, 0]
     assert_equal(torch.load("run.pt"), torch.load("None.pt"))
     assert status("run")["check"] == "matches"
+
+
+def _trains_on_every_second_batch_twice():
+    import transformers
+
+    class Buffering(transformers.Trainer):
+        calls, held = 0, None
+
+        def training_step(self, model, inputs, *given):
+            self.held = self.held if self.calls % 2 else inputs
+            self.calls += 1
+            return super().training_step(model, self.held, *given)
+
+    onward.attach("run")
+    case, arguments = Case("", trouble={0: "memory"}), transformers.TrainingArguments("out", report_to=[])
+    Buffering(framework_scripts.Network(case), arguments, train_dataset=framework_scripts.Rows(case)).train()
+
+
+def test_a_batch_is_not_split_under_a_trainer_that_counts_its_calls(scripts):
+    ended = scripts.call(_trains_on_every_second_batch_twice)
+    assert ended.code == 3 and "cannot be trained in parts: Buffering" in ended.err

@@ -185,3 +185,23 @@ def test_an_audit_sees_weights_that_have_flipped_on_the_device():
     Forked(_train, "run", "sim:1", "sim:0", {6: "flip"}, policy=onward.Policy(audit=1)).ok()
     assert_equal(onward.load("run"), onward.load("calm"))
     assert [len(events(name, "corruption")) for name in ("calm", "run")] == [0, 1]
+
+
+def _on_other_data(attempt):
+    simulated_device.install()
+    onward.seed(0)
+    model = nn.Linear(16, 16).to("sim:0")
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+
+    def batch_for(step):
+        return torch.randn(16384, 16, generator=torch.Generator().manual_seed(100 * attempt + step)).to("sim:0")
+
+    with onward.Run("run", {"model": model, "optimizer": optimizer}, every=100) as run:
+        for batch in run.steps(batch_for, 4):
+            run.step(lambda one: model(one).square().mean(), batch)
+            assert attempt or run.position.step < 2
+
+
+def test_a_resume_on_other_data_is_not_put_down_to_kernels_that_repeat_themselves():
+    assert [Forked(_on_other_data, attempt).wait().code for attempt in (0, 1)] == [1, 0]
+    assert [one.get("cause") for one in events("run", "inexact")] == ["replay"]

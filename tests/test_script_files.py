@@ -1,5 +1,6 @@
 """What a script writes itself is as it was at the checkpoint, wherever the run goes on."""
 
+import atexit
 import csv
 import json
 import logging
@@ -8,6 +9,7 @@ import random
 import re
 import shutil
 import signal
+import socket
 import sqlite3
 import subprocess
 from contextlib import chdir, closing
@@ -18,11 +20,13 @@ import numpy as np
 import pytest
 import torch
 import xxhash
-from processes import Forked, cli, die, first_time, on_two_ranks
+from bucket import index_of, url_of
+from processes import Forked, cli, die, first_time, on_two_ranks, until
 from safetensors.torch import load_file, save_file
 from training import events, files_in, fill, fixed_batches, flip_bit, small_model, status, told
 
 import onward
+from onward.outputs import overlay
 from onward.rundir import checkpoint_index
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -351,3 +355,56 @@ def test_each_rank_s_rows_are_there_once(mirror):
     own = [Path(f"rank-{rank}.log").read_text().splitlines() for rank in (0, 1)]
     assert own == [[f"{step} {rank}" for step in range(10)] for rank in (0, 1)]
     assert sorted(Path("both.log").read_text().splitlines()) == sorted(own[0] + own[1])
+
+
+def _dated(day, seen, kill=None):
+    from torch.utils.tensorboard import SummaryWriter
+
+    if seen:
+        overlay.begin(None)  # as `onward run` does
+    model, state, out = small_model(), onward.State(last=""), f"results/2026-01-0{day}_12-00-00"
+    os.makedirs(out)
+    tracked = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1), "state": state}
+    board = SummaryWriter(f"boards/Jan0{day}_12-00-00_{socket.gethostname()}")
+    with open(f"{out}/log.txt", "a") as log, onward.Run("run", tracked, every=3, mirror=url_of(".mirror")) as run:
+        for batch in run.steps(fixed_batches(), 12):
+            step = run.position.step
+            board.add_scalar("loss", run.step(lambda one: model(one).square().mean(), batch).loss, step)
+            print(step, file=log, flush=True)
+            if step in (1, 5):
+                state.last = f"{out}/model-{step}.pt"
+                torch.save(step, state.last)
+            if step == kill:
+                os.kill(os.getpid(), signal.SIGTERM)
+    assert (torch.load(f"{out}/model-1.pt"), torch.load(state.last)) == (1, 5)
+    board.close()
+    atexit._run_exitfuncs()
+
+
+@pytest.mark.parametrize("seen", [False, True])
+def test_a_script_that_names_its_folders_by_the_time_finds_its_files_in_the_new_ones(seen):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for day, step in ((1, 3), (2, 7)):
+        assert Forked(_dated, day, seen, step).wait().code == 128 + signal.SIGTERM
+    for name in ("run", "results", "boards"):
+        shutil.rmtree(name)
+    Forked(_dated, 3, seen).ok()
+    assert Path("results/2026-01-03_12-00-00/log.txt").read_text().split() == list(map(str, range(12)))
+    (board,) = Path("boards").iterdir()
+    assert [one.step for one in EventAccumulator(str(board)).Reload().Scalars("loss")] == list(range(12))
+
+
+def _deleting_the_folder(run):
+    if run.position.step == 9:
+        until(lambda: index_of(".mirror")["checkpoints"] if list(Path(".mirror").glob("index/*.json")) else None)
+        run._driver.session.checkpoints.wait()
+        shutil.rmtree("run", ignore_errors=True)
+
+
+def test_a_folder_that_is_deleted_in_mid_run_costs_the_mirror_none_of_its_past(calm):
+    finished(also=_deleting_the_folder, mirror=url_of(".mirror"))
+    for name in ("run", "out"):
+        shutil.rmtree(name)
+    finished(mirror=url_of(".mirror"))
+    assert events("run")[0]["step"] == 0 and events("run", "started") and results() == calm

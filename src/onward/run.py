@@ -17,7 +17,7 @@ from onward.guard.step import Step
 from onward.loop.driver import LoopDriver
 from onward.loop.executor import Clip, LossFunctionExecutor, Reduction
 from onward.loop.global_batch import Grouping
-from onward.outputs import stand_ins
+from onward.outputs import overlay
 from onward.policy import Policy
 from onward.rundir.trackers import Callback
 
@@ -98,7 +98,7 @@ class Run:
             exclude,
         )
         self.directory = self._settings.directory
-        stand_ins.begin(self.directory)
+        overlay.begin(self.directory)
         self._latest: LoopDriver | None = None
         self._open = False
 

@@ -11,7 +11,7 @@ from onward.context.settings import Location, Settings
 from onward.errors import UsageError, entry_point
 from onward.integrations import attachment, first_draws
 from onward.integrations.options import AttachOptions, private_claims
-from onward.outputs import stand_ins
+from onward.outputs import overlay
 from onward.rundir import fresh, identity, naming
 from onward.rundir.heartbeat import CHANNEL
 from onward.utils import urls
@@ -42,7 +42,7 @@ def attach(directory: Location, **options: Any) -> None:
     Settings.parse(root, folder=root, **options)  # a mistake shows here, and not after the model has loaded
     if not os.environ.get("ONWARD_DIR"):
         fresh.move_aside(root, logs=False)
-    stand_ins.begin(root)
+    overlay.begin(root)
     shared = os.environ.get("ONWARD_DIR") and os.environ.get(CHANNEL)
     first_draws.note(root, options["mirror"])
     attachment.ask(

@@ -224,8 +224,10 @@ class Verification:
     def _judge(self, name: str, repeats: bool | None) -> None:
         assert self._before is not None
         old, new = getattr(self._before, name), getattr(self._now, name)
-        suspect = repeats is False or (self._on_device and not devices.are_deterministic())
-        share = 1.0 if suspect else _WITHOUT_EVIDENCE if repeats is None else 0.0
+        loose = self._on_device and not devices.are_deterministic()
+        # A pass that repeats itself speaks for its kernels, unless each process chooses them by their timing.
+        suspect = repeats is False or (loose and (repeats is None or torch.backends.cudnn.benchmark))
+        share = 1.0 if suspect else _WITHOUT_EVIDENCE if repeats is None or loose else 0.0
         if math.isclose(old, new, rel_tol=share * _ROUNDING[name]):
             self._blame_kernels()
             return

@@ -13,7 +13,7 @@ from typing import IO, Any
 from onward.checkpoint.loading import LoadedCheckpoint
 from onward.context.run_context import RunContext
 from onward.errors import Halt
-from onward.outputs import diversion, stand_ins, watch
+from onward.outputs import dated_folders, diversion, overlay, watch
 from onward.outputs.restoring import Restoration
 from onward.outputs.scope import Scope, is_model, within
 from onward.outputs.storing import Capture, Stored
@@ -31,7 +31,7 @@ class ScriptFiles:
     def __init__(self, context: RunContext) -> None:
         self._context, self._journal, self._comm = context, context.journal, context.comm
         settings, folder = context.settings, context.folder
-        stand_ins.begin(folder.path)
+        overlay.begin(folder.path)
         scope = Scope.now(settings.outputs, settings.exclude)
         scope.run = os.path.realpath(folder.path)
         scope.declare(settings.declared)
@@ -122,7 +122,7 @@ class ScriptFiles:
         try:
             for rank in ranks[comm.rank :: comm.world]:
                 found = listing.read(path, manifest, rank)
-                own = Listing(found.files | own.files, found.folders | own.folders)
+                own = Listing(found.files | own.files, found.folders | own.folders, found.links | own.links)
         except Damaged as damage:
             self._journal.inexact(f"the script's files cannot be put back, since {damage}", manifest.step, own=True)
             overwrites = cuts = False
@@ -134,10 +134,11 @@ class ScriptFiles:
         busy = comm.all_gather(bool(own.files or own.folders or comm.leads))
         for turn in (rank for rank, has_work in enumerate(busy) if has_work):  # several may share a file
             if turn == comm.rank and not halt:
-                work = Restoration(
-                    self._watch, self._stored, path, manifest, ledger.read(self._context.folder.ledger),
-                    Batch(self._context.folder, f"after-step-{manifest.step}"), overwrites, cuts,
-                )  # fmt: skip
+                aside = Batch(self._context.folder, f"after-step-{manifest.step}")
+                if self._watch.when == When.BEFORE:
+                    self._join_dated_folders(own, aside)
+                entries = ledger.read(self._context.folder.ledger)
+                work = Restoration(self._watch, self._stored, path, manifest, entries, aside, overwrites, cuts)
                 try:
                     if comm.leads:
                         work.take_back(listed)
@@ -153,6 +154,11 @@ class ScriptFiles:
         for stream, _ in self._watch.open_files():
             with suppress(OSError, ValueError):
                 stream.seek(0, os.SEEK_END)
+
+    def _join_dated_folders(self, own: Listing, aside: Batch) -> None:
+        for new, old in dated_folders.join(self._watch, own, ledger.read(self._context.folder.ledger), aside):
+            message = f"The script now names {shown(new)}, which has been made a link to the run's {shown(old)}."
+            self._journal.record("notice", message, own=True)
 
     def _report(self, work: Restoration) -> None:
         step, record = work.manifest.step, self._journal.record

@@ -87,6 +87,9 @@ class Undo:
         other.refresh()
         return other
 
+    def changes_attributes_of(self, name: str) -> bool:
+        return bool(self._changing_attributes.get(name))
+
     def refresh(self) -> bool:
         """Returns whether the model's layout has changed."""
         if changed := self._layout != self._read_layout():

@@ -12,6 +12,7 @@ import torch
 from onward.context.run_context import RunContext
 from onward.data.cursor import LoadedBatch
 from onward.distributed import step_sync
+from onward.errors import Halt
 from onward.guard import gradients
 from onward.guard.faults import ON_ANOTHER_RANK
 from onward.guard.forward_backward import ForwardBackward, PassResult, fault_of
@@ -35,6 +36,9 @@ class FrameworkExecutor:
         context: The run's context, whose first optimizer is the one that the framework steps.
         last: Whether the update follows this micro-batch.
     """
+
+    may_count_calls = ""
+    """The trainer's class, if it has its own code for taking a micro-batch in."""
 
     def __init__(self, context: RunContext, *, last: bool) -> None:
         tracked, self.last = context.tracked, last
@@ -136,6 +140,16 @@ class MicroBatchPasses(ForwardBackward):
     def restore(self) -> None:
         super().restore()
         self._restore_framework()
+
+    def run(self, chunks: list[Chunk], *, low_scale: bool = False) -> PassResult:
+        result = super().run(chunks, low_scale=low_scale)
+        if len(chunks) > 1 and self.executor.may_count_calls and self._undo.changes_attributes_of("trainer"):
+            raise Halt(
+                f"The batch does not fit into memory, and cannot be trained in parts: {self.executor.may_count_calls} "
+                "keeps a state from one call of training_step to the next, and might leave a part out. Lower the batch "
+                "size, and raise gradient_accumulation_steps to match."
+            )
+        return result
 
     def end_in_overflow(self) -> None:
         self.accumulation.overflowed = True

@@ -23,7 +23,7 @@ from onward.rundir.layout import Folder
 _TEMPORARY = re.compile(r"(tmp|pymp-|torch|triton|onward-).*")
 _SYSTEM = ("/dev/fd", "/dev/null", "/dev/stdout", "/dev/stderr", "/dev/tty", "/proc", "/sys")
 _lstat, _mkdir, _listdir = os.lstat, os.mkdir, os.listdir
-"""As they are before `stand_ins` replaces them."""
+"""As they are before `overlay` replaces them."""
 
 
 def _exists(path: str) -> bool:

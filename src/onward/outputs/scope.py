@@ -141,3 +141,8 @@ class Scope:
         """Returns the real path. Whether it may be written is for `has_file` to say."""
         folder = self.run if name.startswith(IN_RUN) else self.here
         return os.path.realpath(os.path.join(folder, name.removeprefix(IN_RUN)))
+
+    def place_of(self, name: str) -> str:
+        """Does as `path_of`, but does not follow the name itself if that is a link."""
+        parent, last = os.path.split(name)
+        return os.path.normpath(os.path.join(self.path_of(parent + os.sep * bool(parent)), last))

@@ -108,11 +108,14 @@ class Capture:
     """What earlier checkpoints hold, by path. `store` brings it up to date."""
     files: list[_File] = field(default_factory=list)
     folders: dict[str, int] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
     lost: list[str] = field(default_factory=list)
 
     @classmethod
     def take(cls, watch: Watch, stored: dict[str, Stored]) -> Capture:
         capture, scope = cls(watch, stored), watch.scope
+        for link, folder in watch.links.items():
+            capture.links[scope.name_of(diversion.as_seen(link))] = scope.name_of(diversion.as_seen(folder))
         unseen = {path for one in scope.scanned for path in files_in(diversion.on_disk(one), watch)} - watch.kept
         unseen -= watch.models_read - watch.entries.keys()
         if len(unseen) > MOST_FILES:
@@ -173,7 +176,7 @@ class Capture:
             listed[file.name] = ListedFile(file.status.st_size, file.status.st_mtime_ns, names, file.log)
         if sizes:
             sync_folder(folder)
-        return Listing(listed, self.folders).to_bytes(), sizes
+        return Listing(listed, self.folders, self.links).to_bytes(), sizes
 
     def release(self) -> None:
         _release(self.watch, self.files)

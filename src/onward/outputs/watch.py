@@ -43,6 +43,9 @@ class Watch:
         """Models that training has saved where Onward does not look."""
         self.overflowed = self.has_trained = False
         self.models_read: set[str] = set()
+        self.links: dict[str, str] = {}
+        """Those that `dated_folders` has made."""
+        self._moved: dict[str, str] = {}
         self.preambles: dict[str, int] = {}
         """The size of each log that was last written while the script was starting, unseen."""
         self.held: Counter[int] = Counter()
@@ -58,7 +61,7 @@ class Watch:
         with self._lock:
             self._ledger, self.scope, self.when, self._in_scope, self.outside = ledger, scope, When.BEFORE, {}, []
             self.kept = {path for path in self.kept if path in self.entries and self.entries[path].log}
-            earlier, self.entries = self.entries, {}
+            earlier, self.entries, self.links = self.entries, {}, {}
             for path, entry in earlier.items():
                 if not (self.has_trained and entry.when) and os.path.lexists(path):
                     self._note(path, replace(entry, when=When.BEFORE, base=None, spans=list(entry.spans)))
@@ -164,6 +167,16 @@ class Watch:
                     self.began_anew(path, existed=existed)
                     self.wrote(path)
 
+    def note_move(self, path: str, target: str) -> None:
+        """Notes that Onward has moved a file, which the script may have open."""
+        self._moved[path] = target
+        self.kept.discard(path)
+        self.streams.update({stream: target for stream, one in self.streams.items() if one == path})
+        self.preambles |= {target: self.preambles[path]} if path in self.preambles else {}
+        if (entry := self.entries.pop(path, None)) is not None:
+            entry.reset = time.time()
+            self._note(target, entry)
+
     def made_folder(self, path: str) -> None:
         self._note(path, Entry(made=True, folder=True, when=self.when, stamp=(0, 0)))
 
@@ -204,7 +217,7 @@ class Watch:
             if (file := reference()) is not None and not file.closed:
                 io.FileIO.close(file)
                 if self is current() and "write" not in vars(file):
-                    self.wrote(path)
+                    self.wrote(self._moved.get(path, path))
 
         vars(raw)["close"] = close
 
@@ -221,11 +234,11 @@ class Watch:
             count = write(file, data)
             if count and self is current():
                 with self._lock, suppress(OSError):
-                    end, entry = file.tell(), self.entry_for(path)
+                    end, entry = file.tell(), self.entry_for(now := self._moved.get(path, path))
                     entry.log, entry.stamp = True, stamp_of(os.fstat(file.fileno()))
                     entry.base = end - count if entry.base is None and self.when else entry.base
                     entry.add_span(end - count, end)
-                    self._note(path, entry, whole=False)
+                    self._note(now, entry, whole=False)
             return count
 
         descriptor = raw.fileno()

@@ -160,3 +160,13 @@ def choose(own: Identity, runs: list[Candidate], *, by_name: bool, restarted: bo
     else:  # they are an edit, and the run's own checks judge it
         found += [one for one in named + alike + runs if not (restarted and one.finished and one not in alike)]
     return found[0].folder if found else None
+
+
+def paths_in_variables() -> set[str]:
+    """Returns the real paths with a time in them that the script's running functions hold, also as options."""
+    frames = [frame for frame in _frames() if not frame.f_code.co_filename.startswith(_LIBRARIES)]
+    values = [one for frame in frames for table in (frame.f_locals, frame.f_globals) for one in list(table.values())]
+    holders = [one for one in values if type(one).__name__.endswith(("Namespace", "SummaryWriter"))]
+    values += [part for one in holders for part in getattr(one, "__dict__", {}).values()]
+    texts = (str(one) for one in values if issubclass(type(one), str | PurePath))
+    return {os.path.realpath(one) for one in texts if len(one) < 1000 and "\0" not in one and _TIME.search(one)}

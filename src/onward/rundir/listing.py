@@ -33,10 +33,14 @@ class Listing:
 
     files: dict[str, ListedFile] = field(default_factory=dict)
     folders: dict[str, int] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
+    """The later names of folders that the script names by the time, each with the first."""
 
     def to_bytes(self) -> bytes:
         files = {name: one.to_dict() for name, one in self.files.items()}
-        return json.dumps({"files": files, "folders": self.folders}, separators=(",", ":")).encode()
+        return json.dumps(
+            {"files": files, "folders": self.folders, "links": self.links}, separators=(",", ":")
+        ).encode()
 
 
 def name_for(rank: int) -> str:
@@ -57,6 +61,7 @@ def read(path: Path, manifest: Manifest, rank: int) -> Listing:
             whole = one.parts is None or one.size == sum(manifest.outputs[part] for part in one.parts)
             if not (whole and isinstance(one.mtime, int) and abs(one.mtime) < 1 << 63 and "\0" not in key):
                 raise ValueError
-        return Listing(files, {key: int(one) % (1 << 63) for key, one in found["folders"].items() if "\0" not in key})
+        folders = {key: int(one) % (1 << 63) for key, one in found["folders"].items() if "\0" not in key}
+        return Listing(files, folders, {key: one for key, one in found["links"].items() if "\0" not in key + one})
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
         raise Damaged(f"{name} is no list of files") from None

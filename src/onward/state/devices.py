@@ -74,6 +74,7 @@ def model_name(device: torch.device) -> str:
 def make_deterministic() -> None:
     """Allows only kernels that give the same bits each time. An operation that has none raises an error."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ["FLASH_ATTENTION_DETERMINISTIC"] = "1"  # torch's flag does not reach it, and transformers reads this
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = False  # it picks kernels by their timing
 

@@ -12,7 +12,7 @@ from importlib import import_module
 from importlib.machinery import SourceFileLoader
 
 from onward.errors import STOP_SIGNALS
-from onward.outputs import stand_ins
+from onward.outputs import overlay
 from onward.rundir.heartbeat import import_facts
 from onward.supervisor.forked_ranks import become_ranks
 
@@ -52,7 +52,7 @@ def serve(working_folder: str) -> None:
         become_ranks(ranks)
     for number, handler in inherited.items():
         signal.signal(number, handler)
-    stand_ins.begin(os.environ.get("ONWARD_DIR"))
+    overlay.begin(os.environ.get("ONWARD_DIR"))
     numpy.seed()  # as in a new process
     torch.seed()
     _run(arguments, working_folder)

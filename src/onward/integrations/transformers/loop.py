@@ -35,6 +35,9 @@ class _Executor(FrameworkExecutor):
     def __init__(self, context: RunContext, trainer: Any, step: Callable[[Any, Any], Any], items: Any) -> None:
         super().__init__(context, last=trainer.accelerator.sync_gradients)
         self._trainer, self._step, self._items = trainer, step, items
+        kind, names = type(trainer), ("training_step", "_prepare_inputs")
+        if any(getattr(kind, name) is not getattr(transformers.Trainer, name) for name in names):
+            self.may_count_calls = kind.__name__
 
     def compute(self, batch: Any, share: float, before_backward: BeforeBackward) -> None:
         accelerator = self._trainer.accelerator

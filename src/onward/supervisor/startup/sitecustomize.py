@@ -16,7 +16,7 @@ def _start() -> None:
     finally:
         sys.modules.setdefault("sitecustomize", own)
         if importlib.util.find_spec("onward"):  # a helper may run in another environment
-            importlib.import_module("onward.outputs.stand_ins").begin(os.environ.get("ONWARD_DIR"))
+            importlib.import_module("onward.outputs.overlay").begin(os.environ.get("ONWARD_DIR"))
             importlib.import_module("onward.integrations.attachment").install()
 
 
