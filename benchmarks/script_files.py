@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 from contextlib import chdir, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -48,17 +49,23 @@ def saver():
 
 def stall():
     save, own = saver(), []
-    with running(keep=1, exclude="excluded.pt") as checkpoint:
+    with running(keep=1, exclude="excluded*") as checkpoint:
 
         def saved_as(name):
             took = save(name)
             own.extend([stood := checkpoint()] * (name == "kept.pt"))
             return took + stood
 
-        times = in_turns(
-            9, kept=lambda: settled(lambda: saved_as("kept.pt")), peer=lambda: settled(lambda: saved_as("excluded.pt"))
-        )
-    show("The script's save and the next checkpoint", times["kept"], times["peer"], "with the file excluded")
+        def saved_beside():
+            took = saved_as("excluded-new.pt")
+            os.replace("excluded-new.pt", "excluded-old.pt")
+            return took
+
+        contenders = {"kept": partial(saved_as, "kept.pt"), "over": partial(saved_as, "excluded.pt")}
+        contenders["beside"] = saved_beside
+        times = in_turns(9, **{name: partial(settled, one) for name, one in contenders.items()})
+    for name, peer in {"over": "excluded, over the old file", "beside": "excluded, beside the old file"}.items():
+        show("The script's save and the next checkpoint", times["kept"], times[name], peer)
     print(f"  of which the checkpoint: {1e3 * sorted(own)[len(own) // 2]:.0f} ms")
 
 
@@ -71,12 +78,13 @@ def bytes_under(folder):
 def disk(title, saves_at):
     save = saver()
     with running(keep=4) as checkpoint:
-        for number in range(8):
+        for number in range(12):
             if number in saves_at:
                 save("model.pt")
             checkpoint()
-    size = os.path.getsize("model.pt")
-    print(f"Extra disk, {title}: {bytes_under('.') / size - 1:.3f} of the model's size")
+        time.sleep(sized(2, 0))  # the older checkpoints are deleted after the save
+        share, kept = bytes_under(".") / os.path.getsize("model.pt") - 1, sorted(os.listdir("run/checkpoints"))
+    print(f"Extra disk, {title}: {share:.3f} of the model's size, with {', '.join(kept[1:])}")
 
 
 def upload():
@@ -95,7 +103,7 @@ def upload():
 
 
 if __name__ == "__main__":
-    cases = [(disk, "saved once", [0]), (disk, "saved anew before each of 4 kept checkpoints", range(8))]
+    cases = [(disk, "saved once", [0]), (disk, "saved anew before each checkpoint", range(12))]
     for function, *arguments in [(stall,), *cases, (upload,)]:
         with tempfile.TemporaryDirectory(dir=sized(".", None)) as scratch, chdir(scratch):
             apart(function, *arguments)
