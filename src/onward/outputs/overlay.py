@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import functools
+import glob
 import os
 import shutil
 import sys
@@ -147,6 +148,8 @@ def _install_diversion() -> None:
     vars(shutil)["_use_fd_functions"] = False  # so that `rmtree` names each path, however it was imported
     if hasattr(shutil, "_rmtree_impl"):
         vars(shutil)["_rmtree_impl"] = vars(shutil)["_rmtree_unsafe"]
+    for name in ("lstat", "scandir") if sys.version_info[:2] == (3, 13) else ():
+        setattr(vars(glob)["_StringGlobber"], name, getattr(os, name))  # its `Path.glob` has taken them at import
     for name in ("safetensors", "torch", "sqlite3", "h5py", "cv2"):
         after_import(name, _divert_library)
         if name in sys.modules:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import itertools
 import json
 import os
 import re
@@ -70,13 +71,17 @@ def _loops_around(frame: FrameType) -> dict[int, list[str]]:
     code = [one for one in dis.get_instructions(frame.f_code) if one.opname != "EXTENDED_ARG"]
     # The jumps that are not interrupted lead back from an exception's handler, and close no loop.
     jumps = (one for one in code if "JUMP_BACKWARD" in one.opname and "NO_INTERRUPT" not in one.opname)
-    handlers = min((one.offset for one in code if one.opname == "PUSH_EXC_INFO"), default=sys.maxsize)
+    work = [one for one in code if not one.opname.startswith(("POP_TOP", "LOAD_CONST", "STORE_", "DELETE_"))]
+    # In Python 3.12 those are ordinary jumps.
+    after_handlers = {
+        one.offset for before, one in itertools.pairwise(work) if before.opname in ("POP_EXCEPT", "CLEANUP_THROW")
+    }
     found: dict[int, list[str]] = {}
     for jump in jumps:
         head = next(number for number, one in enumerate(code) if one.offset >= jump.argval)
         is_for = code[head].opname == "FOR_ITER"
         end = code[head].argval if is_for else jump.offset
-        leaves_handler = not is_for and jump.offset > handlers and sys.version_info >= (3, 12)
+        leaves_handler = not is_for and jump.offset in after_handlers and sys.version_info[:2] == (3, 12)
         if jump.argval <= frame.f_lasti <= end and not leaves_handler:
             names = found[jump.argval] = []
             for one in code[head + 1 :] if is_for else ():
