@@ -60,7 +60,7 @@ class Network(torch.nn.Module):
         self.layers = torch.nn.Sequential(torch.nn.Linear(8, 6000), torch.nn.ReLU(), torch.nn.Linear(6000, 1))
 
     def forward(self, points, ids, labels):
-        with open("passes", "a") as passes:  # counted over all attempts
+        with open(".passes", "a") as passes:  # counted over all attempts, so no part of the run
             passes.write(".")
             count = passes.tell()
         if count == STRIKE_AT:
@@ -141,7 +141,7 @@ def outcome(name, fault):
                 return "not run", 0
             stack.callback(subprocess.run, ["umount", "-l", folder / "run"])
         for _ in range(1 + RESTARTS):
-            (passes := folder / "passes").touch()
+            (passes := folder / ".passes").touch()
             (process := FORK.Process(target=_attempt, args=(name, fault, folder))).start()
             if not ends(process, passes):
                 return "hangs", 0

@@ -47,12 +47,12 @@ def train(name):
             # Fresh labels, since a loss of zero would slow the steps with denormals.
             return {"loss": torch.nn.functional.cross_entropy(self.layers(points), torch.randint_like(labels, 10))}
 
-    with open("steps", "a", buffering=1) as log:
+    with open(".steps", "a", buffering=1) as log:  # a resume does not cut a dot-file back
         getattr(trainers, name)(trainers.Job(Network(), Samples(), BATCH, epochs=10**6))
 
 
 def steps_in(folder):
-    lines = Path(folder, "steps").read_text().split("\n")[:-1]
+    lines = Path(folder, ".steps").read_text().split("\n")[:-1]
     return [(int(pid), int(step), float(at)) for pid, step, at in map(str.split, lines)]
 
 
@@ -61,7 +61,7 @@ def shares(name, lives):
     command = [sys.executable, os.path.abspath(__file__), name]
     supervised = [sys.executable, "-m", "onward", "run", "--", *command] if name == "onward" else None
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "steps").touch()
+        Path(folder, ".steps").touch()
         process, pid, killed_at = None, None, None
         for life in [*lives, 0]:
             if process is None or not supervised:

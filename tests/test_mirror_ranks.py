@@ -40,7 +40,7 @@ def test_machines_with_no_shared_folder_move_their_own_parts_and_are_all_replace
 @pytest.mark.slow
 def test_machines_pass_each_other_a_checkpoint_that_the_mirror_never_got(small_disk):
     (disk := small_disk("256k")).joinpath("filler").write_bytes(bytes(200_000))
-    plan = {"machines": "ab", "mirror": str(disk), "kill": [[1, 5]], "spoil": [[1, 8]], "policy": {"stop_wait": 0.1}}
+    plan = {"machines": "ab", "mirror": url_of(disk), "kill": [[1, 5]], "spoil": [[1, 8]], "policy": {"stop_wait": 0.1}}
     succeed("calm", 2)
     launch("run", 2, **plan)
     launch("run", 2, term=[[0, 10]], **plan)

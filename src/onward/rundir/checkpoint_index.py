@@ -267,7 +267,14 @@ def make_draft(path: Path) -> Path:
 def is_taken(path: Path) -> bool:
     """Tells whether something of the user's has a name that a new checkpoint at `path` would need."""
     names = (path.with_name(prefix + path.name) for prefix in ("", PARTIAL))
-    return any(os.path.lexists(one) and not holds_a_checkpoint(one) for one in names)
+    return any(os.path.lexists(one) and not (holds_a_checkpoint(one) or _is_empty_draft(one)) for one in names)
+
+
+def _is_empty_draft(path: Path) -> bool:
+    """A kill leaves one just before its mark is made, or just after that is deleted."""
+    with suppress(OSError):
+        return path.name.startswith((PARTIAL, TRASH)) and not os.listdir(path)
+    return False
 
 
 def add_partial(path: Path, manifest: bytes) -> None:
@@ -296,7 +303,7 @@ def verify(path: Path, *, fetch: bool = False) -> Manifest:
 
 def _delete(path: Path) -> None:
     """Deletes a checkpoint's own files, and its folder if they were all."""
-    if not holds_a_checkpoint(path):
+    if not (holds_a_checkpoint(path) or _is_empty_draft(path)):
         return
     with suppress(OSError):
         names = os.listdir(path)
@@ -345,7 +352,7 @@ def set_aside(path: Path, prefix: str = DAMAGED) -> None:
 def with_prefix(checkpoint_dir: Path, *prefixes: str) -> list[Path]:
     """Returns the drafts, the trash or the checkpoints that were set aside."""
     found = (path for prefix in prefixes for path in sorted(checkpoint_dir.glob(prefix + "*step-*")))
-    return [path for path in found if _NAME.search(path.name) and holds_a_checkpoint(path)]
+    return [path for path in found if _NAME.search(path.name) and (holds_a_checkpoint(path) or _is_empty_draft(path))]
 
 
 def sweep(checkpoint_dir: Path, *prefixes: str) -> None:

@@ -85,7 +85,7 @@ class Folder:
 
     def is_a_run(self) -> bool:
         with suppress(OSError), open(self.journal, "rb") as file:
-            if re.match(rb'$|\0|\{"time": [\d.]+, "event": ', file.read(100)):
+            if re.match(rb'$|\0|\{"time": [\d.]+, "event": |\{"event": "started", "time": ', file.read(100)):
                 return True
         return os.path.isfile(self.supervisor_lock) or any(map(holds_a_checkpoint, self.checkpoints.glob("step-*")))
 
