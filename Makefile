@@ -12,7 +12,7 @@ test: setup
 
 test-all: setup .venv/installed-for-all
 	$(BIN)/pytest -q -n 2 --dist worksteal
-	PYTHONPATH=$(CURDIR)/.venv/transformers-4 $(BIN)/pytest -q -n 2 -p no:huggingface_hub tests/test_attach.py -k "transformers or trainer"
+	PYTHONPATH=$(CURDIR)/.venv/transformers-4 $(BIN)/pytest -q -n 2 -p no:huggingface_hub tests/test_attach.py tests/test_attach_files.py -k "transformers or trainer"
 
 FIRST ?= 0
 COUNT ?= 200
