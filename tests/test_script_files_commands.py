@@ -33,7 +33,7 @@ def models_in(folder):
     return {name: torch.load(Path(folder, name)) for name in files_in(folder)}
 
 
-@pytest.mark.parametrize("habit", ["refuses", "loads"])
+@pytest.mark.parametrize("habit", ["refuses", pytest.param("loads", marks=pytest.mark.slow)])
 def test_a_restart_gets_past_a_script_that_trips_over_its_own_files(habit):
     Forked(_alone, "calm").ok()
     said = shell(f"onward run -- python train.py out {habit}", DIE="1").stderr
@@ -90,6 +90,7 @@ def test_a_drill_that_is_killed_leaves_the_real_files_alone(tmp_path_factory):
     assert files_in(".") == before
 
 
+@pytest.mark.slow
 def test_the_output_and_a_named_folder_reach_the_mirror_and_an_excluded_file_does_not(tmp_path_factory):
     url = tmp_path_factory.mktemp("mirror").as_uri()
     line = f"onward run --dir run --mirror {url} --outputs out --exclude best.pt -- python train.py out unseen"
