@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 from contextlib import suppress
 from dataclasses import astuple
@@ -9,6 +10,7 @@ from typing import Any
 
 from onward.checkpoint.manager import CheckpointManager
 from onward.context.run_context import RunContext
+from onward.core.run_state import Position
 from onward.errors import RESTART
 from onward.rundir import journal
 from onward.rundir.fingerprints import Fingerprint
@@ -18,19 +20,41 @@ _LONGEST_STEP = 5.0
 _KINDS: list[Any] = [int] * 5 + [float] * 5
 
 
-def is_possible(context: RunContext, checkpoints: CheckpointManager, number: int, step_seconds: float) -> bool:
-    """All ranks call it together. Whoever presses Ctrl-C is waiting, and may go on with the weights in memory."""
-    if context.comm.any(number in (signal.SIGINT, RESTART) or step_seconds > _LONGEST_STEP):
-        return False
-    checkpoints.wait()  # the step may crash
-    return not context.comm.any(not checkpoints.all_written)
+class Rehearsal:
+    """Holds a saved stop back for one step. All ranks make the same calls."""
 
+    def __init__(self, context: RunContext, checkpoints: CheckpointManager) -> None:
+        self._context, self._checkpoints = context, checkpoints
+        self.step_seconds = math.inf
+        """How long the last step took."""
+        self.signal = 0
+        """The signal that is being held back, if any."""
+        self.saved_at: Position | None = None
 
-def record(context: RunContext) -> None:
-    """Puts the ranks' fingerprints into the journal, which goes to the mirror."""
-    latest = context.verification.latest
-    ranks = context.comm.all_gather([repr(one) for one in astuple(latest)])
-    context.journal.record("rehearsed", step=latest.step, fingerprints=ranks)
+    def begins(self, number: int, position: Position) -> bool:
+        """Whoever presses Ctrl-C is waiting, and may go on with the weights in memory."""
+        comm = self._context.comm
+        if comm.any(number in (signal.SIGINT, RESTART) or self.step_seconds > _LONGEST_STEP):
+            return False
+        self._checkpoints.wait()  # the step may crash
+        if comm.any(not self._checkpoints.all_written):
+            return False
+        self.signal, self.saved_at = number, position
+        return True
+
+    def abandon(self) -> None:
+        """Raises the stop that is being held back, if any."""
+        if self.signal:
+            raise self._context.signals.stop(self.signal)
+
+    def finish(self) -> None:
+        """Does as `abandon`, after putting the ranks' fingerprints into the journal, which goes to the mirror."""
+        context = self._context
+        if self.signal and context.signals.raised is None:
+            latest = context.verification.latest
+            ranks = context.comm.all_gather([repr(one) for one in astuple(latest)])
+            context.journal.record("rehearsed", step=latest.step, fingerprints=ranks)
+        self.abandon()
 
 
 def recall(context: RunContext) -> None:

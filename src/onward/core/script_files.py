@@ -19,7 +19,7 @@ from onward.outputs.scope import Scope, is_model, within
 from onward.outputs.storing import Capture, Stored
 from onward.rundir import journal, ledger, listing, set_aside
 from onward.rundir.checkpoint_index import Damaged
-from onward.rundir.ledger import Ledger, When
+from onward.rundir.ledger import Entry, Ledger, When
 from onward.rundir.listing import Listing
 from onward.rundir.set_aside import Batch, shown
 from onward.utils import units
@@ -135,9 +135,9 @@ class ScriptFiles:
         for turn in (rank for rank, has_work in enumerate(busy) if has_work):  # several may share a file
             if turn == comm.rank and not halt:
                 aside = Batch(self._context.folder, f"after-step-{manifest.step}")
-                if self._watch.when == When.BEFORE:
-                    self._join_dated_folders(own, aside)
                 entries = ledger.read(self._context.folder.ledger)
+                if self._watch.when == When.BEFORE and self._join_dated_folders(own, entries, aside):
+                    entries = ledger.read(self._context.folder.ledger)
                 work = Restoration(self._watch, self._stored, path, manifest, entries, aside, overwrites, cuts)
                 try:
                     if comm.leads:
@@ -155,10 +155,12 @@ class ScriptFiles:
             with suppress(OSError, ValueError):
                 stream.seek(0, os.SEEK_END)
 
-    def _join_dated_folders(self, own: Listing, aside: Batch) -> None:
-        for new, old in dated_folders.join(self._watch, own, ledger.read(self._context.folder.ledger), aside):
+    def _join_dated_folders(self, own: Listing, entries: dict[str, Entry], aside: Batch) -> bool:
+        """Returns whether it has moved any files."""
+        for new, old in (joined := dated_folders.join(self._watch, own, entries, aside)):
             message = f"The script now names {shown(new)}, which has been made a link to the run's {shown(old)}."
             self._journal.record("notice", message, own=True)
+        return bool(joined)
 
     def _report(self, work: Restoration) -> None:
         step, record = work.manifest.step, self._journal.record

@@ -104,9 +104,7 @@ class Session:
         self._logged_loss: float | None = None
         self._votes_next, self._fetched_at, self._halt = True, -math.inf, ""
         self._replays_until: float = math.inf
-        self._step_seconds = math.inf
-        self._stopping: tuple[int, Position] | None = None
-        """The signal and the place of a stop that is saved, while one more step is rehearsed."""
+        self._rehearsal = rehearsal.Rehearsal(context, self.checkpoints)
 
     def _enter(self, phase: Phase) -> None:
         if phase not in _TRANSITIONS.get(self.phase, ()):
@@ -261,8 +259,8 @@ class Session:
             self._comm, self.context.quarantine, halt, own, self.health.manual_flags
         )
         diverged = not self.health.judge_by_hand(by_hand)
-        if self._stopping and (halt or diverged or flags.interrupted or flags.exhausted or flags.empty):
-            raise self.context.signals.stop(self._stopping[0])
+        if halt or diverged or flags.interrupted or flags.exhausted or flags.empty:
+            self._rehearsal.abandon()
         self._votes_next, self.guard.must_vote = bool(flags.may_save or flags.empty), bool(flags.compares)
         if halt:
             if data.can_step_back and not diverged:
@@ -311,8 +309,8 @@ class Session:
             with BoundsCheck(context.tracked) if checks_ids else nullcontext():
                 yield
             context.verification.after_body(self._logged_loss, by_hand=not self.guard.was_called)
-            self._step_seconds = time.monotonic() - began
-            self._end_rehearsal()
+            self._rehearsal.step_seconds = time.monotonic() - began
+            self._rehearsal.finish()
             step_records.note_result(
                 context, step, applied=self.guard.applied or not (self.guard.was_called or self._manual.refused)
             )
@@ -335,17 +333,11 @@ class Session:
         finally:
             self._in_guard = False
         if not self.guard.expects_calls:
-            self.context.verification.note_update(rehearsing=bool(self._stopping))
-            if self._stopping:  # the rest of the body may log, save or validate
+            self.context.verification.note_update(rehearsing=bool(self._rehearsal.signal))
+            if self._rehearsal.signal:  # the rest of the body may log, save or validate
                 self.context.verification.after_body(None, by_hand=False)
-                self._end_rehearsal()
+                self._rehearsal.finish()
         return step
-
-    def _end_rehearsal(self) -> None:
-        if self._stopping:
-            if self.context.signals.raised is None:
-                rehearsal.record(self.context)
-            raise self.context.signals.stop(self._stopping[0])
 
     def advance(self, data: DataCursor) -> None:
         """Counts the step whose batches `data` has just given."""
@@ -396,8 +388,7 @@ class Session:
             by_policy: Whether `every` may call for a checkpoint here.
             ending: Whether a loop ends here, so that anything unsaved is saved.
         """
-        if self._stopping:
-            raise self.context.signals.stop(self._stopping[0])
+        self._rehearsal.abandon()
         if self.position.step >= self._replays_until and self.phase is Phase.RUNNING:
             self._end_replay()
         if self.position.step == self.health.integrity.replays(by_replicas=True):
@@ -426,13 +417,7 @@ class Session:
                 if reason == SaveReason.CRASH:
                     self.checkpoints.wait()
                 in_a_pass = position.part is not None and not ending
-                if (
-                    signal
-                    and in_a_pass
-                    and rehearsal.is_possible(self.context, self.checkpoints, signal, self._step_seconds)
-                ):
-                    self._stopping = signal, position.public
-                elif signal:
+                if signal and not (in_a_pass and self._rehearsal.begins(signal, position.public)):
                     raise self.context.signals.stop(signal)
                 return True
         self.roll_back()
@@ -525,10 +510,10 @@ class Session:
         context.step_log.flush()
         error = error or context.signals.raised  # the script has caught it, but the run is not finished
         try:
-            if self._stopping:
-                position = self._stopping[1]
+            if self._rehearsal.signal:
+                position = self._rehearsal.saved_at
                 if not isinstance(error, Stopped):  # the signal may have ended what the step needs
-                    raise Stopped(self._stopping[0]) from None
+                    raise Stopped(self._rehearsal.signal) from None
             ending.write_last_checkpoint(context, self.checkpoints, error, dirty=self.saver.dirty)
         except BaseException as failure:
             error = failure

@@ -205,10 +205,11 @@ class Restoration:
             # What was written elsewhere after the training, such as a notebook's backup, misleads no script.
             if os.path.dirname(path) in places or any(within(diversion.as_seen(path), one) for one in declared)
         }
-        numbered = [path for path, one in later.items() if one.folder and re.search(r"\d", os.path.basename(path))]
         holds_a_model = {os.path.dirname(path) for path in later if is_model(path)}
         folders = tuple(
-            path + os.sep for path, one in later.items() if one.folder and path in {*numbered, *holds_a_model}
+            path + os.sep
+            for path, one in later.items()
+            if one.folder and (path in holds_a_model or re.search(r"\d", os.path.basename(path)))
         )
         for path, entry in later.items():
             with suppress(OSError):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -46,10 +44,8 @@ def move_aside(path: Path, given: str | None = None, *, logs: bool = True) -> Pa
                     f"--fresh cannot move {path}, which is a mount point or holds the working folder. Give --dir a "
                     f"folder inside it."
                 )
-            stem = f"{path.name}-replaced-{time.strftime('%Y%m%d-%H%M%S')}"
-            names = (path.with_name(stem + f"-{number}" * (number > 1)) for number in itertools.count(1))
             set_aside.unhide(path)
-            os.rename(path, target := next(name for name in names if not os.path.lexists(name)))
+            os.rename(path, target := set_aside.dated_path(path.with_name(f"{path.name}-replaced")))
             sync_folder(path.parent)
             batch = set_aside.Batch(Folder(target), "files", dated=False)
             entries = {

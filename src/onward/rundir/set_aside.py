@@ -27,13 +27,18 @@ def shown(path: str | Path) -> str:
     return str(Path(path).relative_to(here) if Path(path).is_relative_to(here := Path.cwd()) else path)
 
 
+def dated_path(path: Path) -> Path:
+    """Returns a name beside `path` that ends with the time, and is free."""
+    stem = f"{path.name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    names = (path.with_name(stem + f"-{number}" * (number > 1)) for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
 class Batch:
     """A folder in `set-aside`, which is made when it gets its first file. Its index says where each came from."""
 
     def __init__(self, folder: Folder, title: str, *, dated: bool = True) -> None:
-        stem = f"{title}-{time.strftime('%Y%m%d-%H%M%S')}" if dated else title
-        names = (folder.set_aside / (stem + f"-{number}" * (number > 1)) for number in itertools.count(1))
-        self.path = next(name for name in names if not (dated and os.path.lexists(name)))
+        self.path = dated_path(folder.set_aside / title) if dated else folder.set_aside / title
         self.origins: list[str] = []
 
     def _place_for(self, origin: str, *, replayed: bool) -> Path:
