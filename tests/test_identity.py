@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -146,3 +147,18 @@ def test_a_fresh_start_moves_the_mirror_aside_whole_and_goes_on_from_its_own_aft
     assert status("run")["step"] == 8 and events("run", "resumed")
     (replaced,) = Path("mirror").absolute().glob("replaced-*")
     assert_equal(onward.load(replaced.as_uri())["model"], first)
+
+
+@pytest.mark.parametrize(
+    ("folder", "named"),
+    [("run", ""), ("train-20260101-120000-7", "train-20260101-120000-7"), ("a-job-5/run-2", "a-job-5")],
+)
+def test_status_and_why_name_a_folder_that_the_same_command_would_not_find(folder, named):
+    assert Forked(fit, folder, small_model(), body=_killed).wait().code == -signal.SIGKILL
+    for command in ("status", "why"):
+        said = " ".join(cli(command, folder).out.split())
+        assert re.findall(r"the option --dir (\S+),", said) == [named] * bool(named)
+
+
+def _killed(run):
+    die()

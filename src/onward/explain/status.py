@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from onward.rundir import checkpoint_index, journal, jsonl, metrics, step_log
+from onward.rundir import checkpoint_index, journal, jsonl, metrics, naming, step_log
 from onward.rundir.decision_log import QuarantineEntry, standing_entries
 from onward.rundir.layout import Folder
 from onward.rundir.mirror_state import MirrorState
@@ -175,7 +175,8 @@ def render(folder: Folder, facts: dict[str, Any]) -> str:
         rows.append(("", f"and {len(facts['quarantined']) - 10:,} more; `onward quarantine {folder}` lists them"))
     rows += [(title, facts[title]) for title in ("warning", "message") if facts[title]]
     if facts["state"] == "crashed" and not facts["message"]:
-        rows.append(("message", "The process ended without a word, as by kill -9. The same command resumes it."))
+        how = f"The same command resumes it.{naming.advice_on_naming(folder)}"
+        rows.append(("message", f"The process ended without a word, as by kill -9. {how}"))
     lines = [f"  {title:<13}{text}" for title, text in rows]
     if facts["message"]:  # the only text that Onward itself has broken into lines
         lines[-1:] = lines[-1].replace("\n", "\n" + " " * 15).split("\n")

@@ -21,7 +21,7 @@ from onward.explain.scanning import scan
 from onward.explain.status import status
 from onward.explain.tracebacks import Frame
 from onward.mirror.locating import STATUS, open_run
-from onward.rundir import journal
+from onward.rundir import journal, naming
 from onward.rundir.layout import Folder
 from onward.utils import units, urls
 
@@ -121,7 +121,7 @@ def _still_to_do(folder: Folder, facts: dict[str, Any], story: list[Incident], e
         first = {"halted": "Do what the last message says, then run", "stopped": "Run"}.get(
             ending.kind, "Once the cause is mended, run"
         )
-        steps.append(f"{first} the same command again.{saved}")
+        steps.append(f"{first} the same command again.{saved}{naming.advice_on_naming(folder)}")
         if "without a word" in ending.message:
             steps.append(
                 "`dmesg -T | grep -i kill` shows if memory ran out. Under `onward run` the signal is recorded, and "

@@ -130,6 +130,14 @@ def resuming_command(environment: Mapping[str, str], folders: Sequence[str]) -> 
     return "the same command" if words == typed else f"`{shlex.join([*words, '--', *command])}`"
 
 
+def advice_on_naming(folder: Folder) -> str:
+    """Returns a sentence for a run whose folder the same command would not name again, for those who only read it."""
+    root = folder.path.parent if re.fullmatch(r"run-\d+", folder.path.name) else folder.path
+    if folder.is_remote or (identity.timeless(root.name) == root.name and not re.search(r"-job-\d", root.name)):
+        return ""
+    return f" Give `onward run` the option --dir {shlex.quote(str(root))}, or it may begin another run."
+
+
 def first_event(folder: Path) -> dict[str, Any]:
     with suppress(OSError):
         return next((event for event in jsonl.read(Folder(folder).journal) if event.get("event") == "started"), {})
