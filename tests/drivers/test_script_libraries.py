@@ -185,6 +185,7 @@ if __name__ == "__main__":
     )
     (_, expected), (ended, result) = (_run(name, text, sys.executable, "train.py") for name in ("alone", "attached"))
     assert result == expected and len(result) == 2 and re.search("Resuming .* at step [68]", ended.stderr), ended.stderr
+    assert "Rank 1 was killed by SIGKILL at step" in ended.stderr
 
 
 @slow

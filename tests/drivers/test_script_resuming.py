@@ -361,6 +361,46 @@ def test_one_line_says_why_it_cannot_attach(scripts, text, reason):
     assert re.search(rf"no checkpoints from Onward: `backward` is called at train.py:\d+, and {reason}", outcome.err)
 
 
+WITHOUT_BACKWARD = """
+    USUAL
+    loader = DataLoader(Points(bad=BAD), 4, shuffle=True)
+    for epoch in range(3):
+        for number, (x, y) in enumerate(loader):
+            gradients = torch.autograd.grad(F.mse_loss(model(x), y), list(model.parameters()))
+            for parameter, gradient in zip(model.parameters(), gradients):
+                parameter.grad = gradient
+            optimizer.step()
+            if "ONWARD_ATTACH" not in os.environ and (epoch, number) == (1, 3) and not os.path.exists("../died"):
+                open("../died", "w").close()
+                time.sleep(0.1)
+                os.kill(os.getpid(), 9)
+    assert all(one.isfinite().all() for one in model.parameters())
+    report(model)
+"""
+
+
+def test_a_loop_with_updates_and_no_backward_resumes(scripts):
+    outcome = (script := Script(scripts, WITHOUT_BACKWARD.replace("BAD", "{}"))).start()
+    assert outcome.result == script.alone().result and outcome.is_exact()
+    assert [one["step"] for one in outcome.events("resumed")] == [8] and status(outcome.run)["step"] == 18
+
+
+def test_a_loop_with_no_backward_sets_a_nan_sample_aside(scripts):
+    outcome = Script(scripts, WITHOUT_BACKWARD.replace("BAD", "{7: 'nan'}")).start().ok()
+    assert [one["name"] for one in status(outcome.run)["quarantined"]] == ["points/7.npy"]
+
+
+def test_a_loop_with_neither_is_told_at_once(scripts):
+    text = """
+        import torch
+        weight = torch.ones(3, requires_grad=True)
+        for step in range(5):
+            weight.data -= 0.1 * torch.autograd.grad(weight.square().sum(), weight)[0]
+    """
+    said = Script(scripts, text, prelude="").start().ok().err
+    assert "`torch.autograd.grad` is called at train.py:5, and no loop calls `backward` or an optimizer" in said
+
+
 def test_the_commands_work_on_its_run(scripts):
     script = Script(scripts, EPOCHS)
     outcome = script.through({9: "segv"}, every=6)

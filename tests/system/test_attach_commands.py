@@ -94,7 +94,8 @@ def test_restart_args_are_added_at_a_restart_only_and_are_announced():
     )
     said = shell("""onward run --restart-args "--resume 'a b.pt'" -- python script.py --own""").stderr
     assert Path("starts").read_text().splitlines() == ["['--own']", "['--own', '--resume', 'a b.pt']"]
-    assert "a restart runs `python script.py --own --resume 'a b.pt'`" in said.splitlines()[0]
+    assert said.count("a restart runs `python script.py --own --resume 'a b.pt'`") == 1
+    assert said.index("killed by SIGKILL") < said.index("no checkpoints")  # only now is that known
     assert "Mend its quotes" in shell("""onward run --restart-args "'" -- python script.py""", code=2).stderr
 
 

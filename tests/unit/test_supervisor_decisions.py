@@ -18,6 +18,7 @@ def pulse(step=5, phase=Activity.STEPPING, pid=1, **notes):
 
 
 TORCHRUN = "failed (exitcode: -11) local_rank: 1 (pid: 2) of binary: python"
+SPAWNED = "torch.multiprocessing.spawn.ProcessExitedException: process 1 terminated with signal SIGSEGV"
 
 
 @pytest.mark.parametrize(
@@ -34,6 +35,7 @@ TORCHRUN = "failed (exitcode: -11) local_rank: 1 (pid: 2) of binary: python"
         (1, [], "RuntimeError: CUDA error: out of memory", ("failed", None)),
         (1, [pulse(ending="peer"), pulse(pid=2)], TORCHRUN, ("crashed", "SIGSEGV")),
         (1, [pulse(ending="stopped"), pulse(pid=2)], TORCHRUN, ("crashed", "SIGSEGV")),
+        (1, [pulse(), pulse(pid=2)], SPAWNED, ("crashed", "SIGSEGV")),
         (1, [pulse(), pulse(pid=2, ending="bug")], "", ("failed", None)),
     ],
 )

@@ -37,7 +37,7 @@ class PeerLost(RuntimeError):
 
 
 def _too_late(text: str) -> PeerLost:
-    return PeerLost(f"{text}. If it is only slow, raise Policy(rank_wait=...).")
+    return PeerLost(f"{text}. If it is only slow, raise the policy's rank_wait.")
 
 
 def rank_and_world() -> tuple[int, int]:

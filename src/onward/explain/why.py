@@ -170,7 +170,7 @@ def _still_to_do(folder: Folder, facts: dict[str, Any], story: list[Incident], e
     if kinds["damaged"]:
         steps.append("A checkpoint was damaged after it had been written and synced. Have that disk checked.")
     if kinds["rolled_back"] and facts["state"] != "halted":
-        steps.append("The run rolled back. If that recurs, lower the learning rate or set clip=.")
+        steps.append("The run rolled back. If that recurs, lower the learning rate or clip the gradients.")
     if kinds["metric"]:
         steps.append(f"`onward metrics {folder}` shows where the values stopped being finite.")
     if facts["spikes"]:
@@ -185,7 +185,7 @@ def _still_to_do(folder: Folder, facts: dict[str, Any], story: list[Incident], e
         )
     if kinds["split"]:
         steps.append(
-            "Batches are trained in parts, for lack of memory. A smaller batch with group= does the same faster."
+            "Batches are trained in parts, for lack of memory. Accumulating smaller batches does the same faster."
         )
     return steps
 

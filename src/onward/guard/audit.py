@@ -124,7 +124,7 @@ class Audits:
                 if settled
                 else f"{_MOST_PASSES} passes of one step all differ"
             )
-            doubt = "" if settled else " If the loss depends on something that is not tracked, track that instead."
+            doubt = "" if settled else " A loss that depends on the clock or on another process does this too."
             raise Halt(
                 f"Halted at step {step:,}: {what} on {where}. No wrong result was applied in an audited step, but the "
                 f"other steps were not checked. Test that hardware, or move the run to another machine.{doubt}"

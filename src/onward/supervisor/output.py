@@ -16,8 +16,8 @@ from onward.utils import urls
 
 LOG_BYTES = 8 << 20
 _TAIL_BYTES = 1 << 20
-_CONTROL = re.compile(rb"(\r?\n|\r|\x1b\[[0-?]*[ -/]*[@-~])")
 _ESCAPE = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
+_CONTROL = re.compile(rb"(\r?\n|\r|%s)" % _ESCAPE.pattern)
 _UNFINISHED = re.compile(rb"(\r|\x1b(\[[0-?]{0,32})?)\Z")
 
 

@@ -19,6 +19,7 @@ _DEVICE_ERROR = re.compile(
     r"|CU(BLAS|DNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)|DataLoader worker \(pid.*(killed|exited unexpectedly)"
 )
 _FAILED_RANK = re.compile(r"failed \(exitcode: (-?\d+)\) local_rank: \d+ \(pid: (\d+)\)")
+_SPAWNED_RANK = re.compile(r"ProcessExitedException: process (\d+) terminated with (?:signal (SIG\w+)|exit code (\d+))")
 _EXCEPTION = re.compile(r"^(\[rank\d+\]: )?[\w.]*(Error|Exception)\b.*", re.MULTILINE)
 _LONGEST_DELAY = 60.0
 
@@ -80,6 +81,9 @@ def classify(
     if launcher := _FAILED_RANK.search(output):
         status = int(launcher[1])
         silent.sort(key=lambda heartbeat: heartbeat.pid != int(launcher[2]))
+    elif spawned := _SPAWNED_RANK.search(output[-2000:]):
+        status = int(spawned[3] or -getattr(signal, spawned[2], signal.SIGKILL))
+        silent.sort(key=lambda heartbeat: heartbeat.info.rank != int(spawned[1]))
     exit_code = status if status > 0 else 128 - status
     number = exit_code - 128
     for ending, kind, code in (("halted", "halted", 3), ("usage", "failed", 2), ("bug", "failed", 1)):

@@ -63,7 +63,7 @@ def supervise(command: list[str], options: Options, fork_server: ForkServer | No
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup is meant
                 previous = signal.signal(number, lambda received, _: monitor.signals.append(received))
                 stack.callback(signal.signal, number, previous)
-        if options.restart_args or not (options.attach or launch.uses_onward(command)):
+        if not (options.attach or launch.uses_onward(command)):
             say(launch.without_checkpoints(command, options))
         return _Supervisor(command, options, run_dir, monitor, fork_server).run()
 
@@ -215,7 +215,7 @@ class _Supervisor:
             self._run_dir.settle_for_default()
             assert self._run_dir.folder is not None
             message += self._saves.keep(self._fork_server.channel, self._run_dir.folder)
-            is_told = self._options.restart_args or not self._options.attach or len(history.crashes) > 1
+            is_told = not self._options.attach or len(history.crashes) > 1
             if not (is_told or launch.uses_onward(self._command) or self._run_dir.newest_checkpoint()):
                 message += f" {launch.without_checkpoints(self._command, self._options)}"
         # The trainer has recorded an error that it lived to see.

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from onward.channel.heartbeat import ATTACH, Activity
 from onward.checkpoint.save_policy import SaveReason
@@ -37,6 +38,7 @@ from onward.session.session import Phase, Session
 from onward.state import devices
 from onward.state.graph.census import Change, Moment
 from onward.state.serialization import revive
+from onward.utils.patching import nothing
 
 _LONGEST_REHEARSAL = 5.0
 
@@ -100,6 +102,8 @@ class ScriptDriver:
         self._bounds.close()
         level = Level(self, site, frame, self.levels[-1] if self.levels else None)
         self.levels.append(level)
+        if level.outer is None and not any("backward" in name for name in site.mentions()):
+            self.session.exit_stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
         level.first_backward = level.backwards_before = self._steps.backwards
         if self._way is not None and (level.outer is None or level.outer.stored is not None):
             stored = StoredLoop.from_dict(self._way.loops[level.depth])
@@ -274,6 +278,11 @@ class ScriptDriver:
             self._is_checked = True
             self.sources.check(self.session.position.step + 2) if self._comm.world > 1 else None
         return self._steps.backward(run, tensors)
+
+    def _before_update(self, *_: Any) -> None:
+        """Begins the step of a loop that gets its gradients in another way, as from `torch.autograd.grad`."""
+        if not self._steps.has_losses and (self._faults.turn is not None or not self._steps.is_open):
+            self.backward(nothing, None)
 
     def _refuse_generator(self) -> None:
         level = self.levels[-1]

@@ -71,7 +71,7 @@ def is_at_hand(loss: torch.Tensor) -> bool:
 
 
 class Steps:
-    """A step begins with a `backward`, and ends at the first top of a loop after an update.
+    """A step begins with a `backward`, or else with an update, and ends at the first top of a loop after an update.
 
     A healthy one is judged by its loss alone. A bad gradient shows in the next loss, and a replay then finds it.
 
@@ -82,7 +82,7 @@ class Steps:
     def __init__(self, session: Session[Any], on_fault: Callable[[Fault | None, list[torch.Tensor]], None]) -> None:
         self._session, self._tracked, self._on_fault = session, session.tracked, on_fault
         self._comm, self._log = session.ranks.comm, session.records.rollback_log
-        self.has_updates = False
+        self.has_updates = self.has_losses = False
         self.backwards = 0
         self.recent: deque[LoadedBatch] = deque(maxlen=_KEPT_BATCHES)
         self._unnoted: list[LoadedBatch] = []
@@ -144,7 +144,7 @@ class Steps:
         for optimizer in self._tracked.optimizers:
             optimizer.spent = False
         loss = tensors[0] if type(tensors) in (list, tuple) and len(tensors) == 1 else tensors
-        self._inside, self.backwards = True, self.backwards + 1
+        self._inside, self.backwards, self.has_losses = True, self.backwards + 1, loss is not None
         try:
             run()
         finally:
@@ -154,7 +154,8 @@ class Steps:
                 parameter.grad.detach().zero_()  # type: ignore[union-attr]
             return None
         value = self._note_loss(loss) if isinstance(loss, torch.Tensor) and loss.numel() == 1 else 0.0
-        if self._is_suspect or (self._comm.world == 1 and not math.isfinite(value)):
+        in_doubt = not math.isfinite(value) if self.has_losses else not devices.holding_the_model()
+        if self._is_suspect or (self._comm.world == 1 and in_doubt):
             self._check_gradients(loss, value)
         return None
 

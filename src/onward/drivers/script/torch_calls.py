@@ -27,6 +27,7 @@ from onward.utils.log import say
 from onward.utils.origins import is_users_file
 
 torch_iter, _backward = DataLoader.__iter__, torch.autograd.backward
+_engine = vars(torch.autograd)["_engine_run_backward"]
 loaded_numbers: set[float] = set()
 """The numbers near the top of what the script has loaded, and in the names of those files."""
 saves: Any = None
@@ -47,7 +48,16 @@ def backward(tensors: Any, *given: Any, **named: Any) -> None:
     _backward(tensors, *given, **named)
 
 
-def _note_stray(frame: FrameType | None) -> None:
+@functools.wraps(_engine)
+def _run_engine(*given: Any, **named: Any) -> Any:
+    """`torch.autograd.grad` itself stays as it is, since torch.compile knows it by its identity."""
+    is_stray = hooks.is_on and not (explained or named.get("accumulate_grad") or hooks.is_compiling())
+    if is_stray and not sites.any_trains():
+        _note_stray(sys._getframe(1), "torch.autograd.grad")
+    return _engine(*given, **named)
+
+
+def _note_stray(frame: FrameType | None, call: str = "backward") -> None:
     """A script may well try its model once or twice before it trains."""
     global _strays, explained
     if hooks.left_to and getattr(sys.modules.get("onward.checkpoint.loading"), "OPEN_RUNS", None):
@@ -66,6 +76,8 @@ def _note_stray(frame: FrameType | None) -> None:
             f"no loop is followed, since {shown(hooks.left_to)} uses onward.Run or attach. Train inside that, or "
             "move it to a module that this script does not import"
         )
+    elif call != "backward":
+        why = "no loop calls `backward` or an optimizer. Set each `.grad`, and update with `optimizer.step()`"
     elif not hooks.is_main_thread():
         why = "a thread other than the main one trains. Call the training from the main thread"
     elif any(one.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR) for one in frames):
@@ -77,7 +89,7 @@ def _note_stray(frame: FrameType | None) -> None:
             "it is in no `for` or `while` that Onward can follow, as in a notebook, `exec`, a comprehension or a "
             "library's own loop. Write that loop in the script, or use onward.Run"
         )
-    give_up(f"`backward` is called{where}, and {why}")
+    give_up(f"`{call}` is called{where}, and {why}")
 
 
 def give_up(reason: str) -> None:
@@ -121,6 +133,7 @@ def _hide_from_the_compiler(dynamo: Any) -> None:
 def install() -> None:
     first_draws.note_birth()
     hooks.is_compiling, torch.autograd.backward = torch.compiler.is_compiling, backward
+    vars(torch.autograd)["_engine_run_backward"] = _run_engine
     DataLoader.__iter__ = _iterate  # type: ignore[method-assign]
     stand_in(torch, "save", _save)
     stand_in(torch, "load", _load)
