@@ -73,6 +73,7 @@ def stall_and_load(scratch):
     with saving(folder, model) as stall:
         contenders = {
             "copy": lambda: seconds(lambda: torch._foreach_copy_(copies, list(model))),
+            "read": lambda: seconds(lambda: [one.sum() for one in model]),
             "stall": stall,
             "save": lambda: seconds(lambda: torch.save(model.state_dict(), pickled)),
             "async_save": partial(async_save, model, dcp.FileSystemWriter(scratch / "dcp")),
@@ -80,6 +81,7 @@ def stall_and_load(scratch):
         times = in_turns(9, **{name: partial(settled, contender) for name, contender in contenders.items()})
     for name, peer in {"copy": "one memory copy", "save": "torch.save", "async_save": "async_save"}.items():
         show("Stall", times["stall"], times[name], peer)
+    show("  the check for NaNs alone", times["read"], times["copy"], "one memory copy")
     first, *others = saves_in(folder)
     print(f"  the first snapshot, into fresh memory: {first['stall']:.2f} s")
     print(f"  the write, in the background: {statistics.median(event['seconds'] for event in others):.2f} s")

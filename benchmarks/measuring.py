@@ -11,6 +11,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from onward.recipes.common import keep_freed_memory
+
 FORK = multiprocessing.get_context("fork")
 QUICK = bool(os.environ.get("QUICK"))
 """Tiny sizes and one round. It shows that a benchmark runs, and its figures mean nothing."""
@@ -43,41 +45,48 @@ def _train(loop, steps, took, folder):
     os.chdir(folder)
     log = os.open("log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1), os.dup2(log, 2)
+    keep_freed_memory()  # or the page faults of glibc's trimming, which differ by process, outweigh what is measured
     count, started = 0, time.perf_counter()
 
+    def end_turn():
+        nonlocal started
+        took.value = (time.perf_counter() - started) / steps
+        signal.raise_signal(signal.SIGSTOP)
+        started = time.perf_counter()
+
     def stepped():
-        nonlocal count, started
+        nonlocal count
         if (count := count + 1) % steps == 0:
-            took.value = (time.perf_counter() - started) / steps
-            signal.raise_signal(signal.SIGSTOP)
-            started = time.perf_counter()
+            end_turn()
 
     loop(stepped)
+    end_turn()
 
 
-def loops_in_turns(rounds, steps, **loops):
-    """Seconds for each step. A loop trains without end in a process of its own, and calls its argument at each step.
+def loops_in_turns(rounds, steps, *, whole=False, **loops):
+    """Seconds for each step. A loop trains in a process of its own, and calls its argument at each step.
 
     After `steps` of them the whole process is frozen until its next turn, so its background work counts as its own.
+    With `whole`, each loop ends after that many rounds, and the times include its start and its end.
     """
     with ExitStack() as stack:
 
         def contender(loop):
             took, folder = FORK.RawValue("d"), stack.enter_context(TemporaryDirectory())
-            process = FORK.Process(target=_train, args=(loop, sized(steps, 1), took, folder))
+            process = FORK.Process(target=_train, args=(loop, steps if whole else sized(steps, 1), took, folder))
+            stack.callback(lambda: process.pid and (process.kill(), process.join()))
 
-            def wait():
+            def turn():
+                os.kill(process.pid, signal.SIGCONT) if process.pid else process.start()
                 if not os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]):
                     raise RuntimeError(f"A loop ended early:\n{Path(folder, 'log').read_text()}")
                 return took.value
 
-            process.start()
-            stack.callback(process.join)
-            stack.callback(process.kill)
-            wait()
-            return lambda: os.kill(process.pid, signal.SIGCONT) or wait()
+            return turn
 
-        return in_turns(rounds, **{name: contender(loop) for name, loop in loops.items()})
+        turns = {name: contender(loop) for name, loop in loops.items()}
+        times = [{name: turn() for name, turn in turns.items()} for _ in range(rounds + 1 if whole else 1)]
+        return {name: [one[name] for one in times] for name in turns} if whole else in_turns(rounds, **turns)
 
 
 def middle_half(values):

@@ -1,17 +1,21 @@
 """What the runtime costs a healthy step, against a plain loop, Lightning and Accelerate."""
 
 import itertools
+import os
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch._dynamo  # any optimizer imports it, and this way each contender need not
 import torch.nn.functional as F
-from measuring import loops_in_turns, middle_half, show
+from measuring import loops_in_turns, middle_half, show, sized
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import onward
+from onward.data.threads import OneThread
+from onward.guard import gradients
+from onward.state import rng
 
 
 class Samples(Dataset):
@@ -33,6 +37,7 @@ class Job:
     batch_size: int
     clip: float | None
     batches: int = 1000
+    epochs: int = 10**9
 
     def make(self):
         torch.manual_seed(0)
@@ -43,7 +48,7 @@ class Job:
 
     def plain(self, stepped):
         model, optimizer, loader = self.make()
-        for inputs, labels in itertools.chain.from_iterable(itertools.repeat(loader)):
+        for inputs, labels in itertools.chain.from_iterable(itertools.repeat(loader, self.epochs)):
             optimizer.zero_grad()
             loss = F.cross_entropy(model(inputs), labels)
             loss.backward()
@@ -53,10 +58,34 @@ class Job:
             loss.item()
             stepped()
 
+    def floor(self, stepped):
+        """The plain loop with only the calls that the promises of `run.step` need, and none of Onward's own logic.
+
+        They are the reseeded load, a copy of the random state and the buffers, the three checks, and one record.
+        """
+        model, optimizer, loader = self.make()
+        parameters, buffers = list(model.parameters()), [one for one in model.buffers() if one.is_floating_point()]
+        log = os.open("steps", os.O_WRONLY | os.O_CREAT)
+        for keys in itertools.chain.from_iterable(itertools.repeat(loader.batch_sampler, self.epochs)):
+            with rng.Preserved(), OneThread():
+                rng.seed_host(keys[0])
+                inputs, labels = loader.collate_fn([loader.dataset[key] for key in keys])
+            os.write(log, bytes(4 * len(keys) + 100))
+            rng.capture_host(), buffers and torch.cat(buffers)
+            gradients.clear(optimizer)
+            loss = F.cross_entropy(model(inputs), labels)
+            loss.backward()
+            value = (norm := gradients.norm_of(parameters)).item()
+            loss.item(), buffers and torch.cat(buffers).sum().item()
+            if self.clip:
+                gradients.clip(parameters, self.clip, norm, value)
+            optimizer.step()
+            stepped()
+
     def guarded(self, stepped):
         model, optimizer, loader = self.make()
         with onward.Run("run", {"model": model, "optimizer": optimizer}) as run:
-            for _ in run.epochs(10**9):
+            for _ in run.epochs(self.epochs):
                 for batch in run.batches(loader):
                     run.step(lambda one: F.cross_entropy(model(one[0]), one[1]), batch, clip=self.clip)
                     stepped()
@@ -66,7 +95,7 @@ class Job:
 
         accelerator = Accelerator(cpu=True)
         model, optimizer, loader = accelerator.prepare(*self.make())
-        for inputs, labels in itertools.chain.from_iterable(itertools.repeat(loader)):
+        for inputs, labels in itertools.chain.from_iterable(itertools.repeat(loader, self.epochs)):
             optimizer.zero_grad()
             loss = F.cross_entropy(model(inputs), labels)
             accelerator.backward(loss)
@@ -111,18 +140,19 @@ def fixed_cost(title, job, peers):
         print(f"  {name}, over the plain loop: {statistics.median(extra):.0f} µs ({low:.0f} to {high:.0f})")
 
 
-def healthy_run(title, job):
-    """A turn of a job with short epochs is one epoch, so that the median has the work between epochs in it."""
-    times = loops_in_turns(*((100, 8) if job.batches > 20 else (40, job.batches)), plain=job.plain, guarded=job.guarded)
+def whole_run(title, job):
+    """From the start to the end, with the checkpoints. A turn of 20 steps holds any work between short epochs."""
+    rounds = sized(60, 1)
+    job = replace(job, batches=min(job.batches, 20 * rounds), epochs=max(1, 20 * rounds // job.batches))
+    times = loops_in_turns(rounds, 20, whole=True, plain=job.plain, floor=job.floor, guarded=job.guarded)
     show(title, times["guarded"], times["plain"], "plain", "ms", 1e3)
-    print(f"  in total, and so with the checkpoints: {sum(times['guarded']) / sum(times['plain']):.3f}")
+    show("  the floor", times["floor"], times["plain"], "plain", "ms", 1e3)
+    print(f"  the whole run of {20 * rounds:,} steps: {sum(times['guarded']) / sum(times['plain']):.3f}")
 
 
 if __name__ == "__main__":
     fixed_cost("A tiny step that clips", Job(8, 4, 1.0), ("accelerate", "lightning"))
-    fixed_cost("A tiny step that does not", Job(8, 4, None), ())
-    healthy_run("A larger step that clips", Job(1024, 256, 1.0, 100))
-    healthy_run("A larger step that does not", Job(1024, 256, None, 100))
-    healthy_run("Eight layers with BatchNorm and Adam", DeepJob(384, 256, None, 100))
-    healthy_run("The same in epochs of 20 steps", DeepJob(384, 256, None, 20))
-    healthy_run("The same, and it clips", DeepJob(384, 256, 1.0, 20))
+    fixed_cost("A tiny step that does not", Job(8, 4, None), ("floor",))
+    for clip, name in ((None, "Eight layers with BatchNorm and Adam"), (1.0, "The same with clipping")):
+        for batches in (400, 20):
+            whole_run(f"{name}, in epochs of {batches} steps", DeepJob(384, 256, clip, batches))

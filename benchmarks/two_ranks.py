@@ -3,62 +3,73 @@
 import itertools
 import os
 import tempfile
-import time
+from collections import deque
+from contextlib import closing
+from functools import partial
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from measuring import in_turns, show, sized
-from step_cost import Job
+from measuring import in_turns, seconds, show, sized
+from step_cost import DeepJob, Job
 from torch.distributed.fsdp import fully_shard
 
 import onward
+from onward.distributed.comm import Communicator
+from onward.recipes.common import keep_freed_memory
+
+
+def _made(job, sharded):
+    model, optimizer, loader = job.make()
+    if not sharded:
+        return model, torch.nn.parallel.DistributedDataParallel(model), optimizer, loader
+    fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
+    return model, model, torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9), loader
+
+
+def _plain(job, sharded, vote=lambda _: None):
+    """It has a model of its own, since the run checks every update of the one that it tracks."""
+    model, network, optimizer, loader = _made(job, sharded)
+    for inputs, labels in itertools.chain.from_iterable(itertools.repeat(loader)):
+        vote(False)
+        optimizer.zero_grad()
+        F.cross_entropy(network(inputs), labels).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        yield
+
+
+def _guarded(job, sharded, folder):
+    model, network, optimizer, loader = _made(job, sharded)
+    with onward.Run(folder, {"model": model, "optimizer": optimizer}, progress=False) as run:
+        for _ in run.epochs(10**6):
+            for batch in run.batches(loader):
+                yield run.step(lambda one: F.cross_entropy(network(one[0]), one[1]), batch, clip=1.0)
 
 
 def _compare(title, job, count, folder, *, sharded=False):
-    model, optimizer, loader = job.make()
-    if sharded:
-        network = fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
-        optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
-    else:
-        network = torch.nn.parallel.DistributedDataParallel(model)
-    count, plain_batches = sized(count, 2), itertools.chain.from_iterable(itertools.repeat(loader))
+    def timed(steps):
+        return seconds(lambda: deque(itertools.islice(steps, sized(count, 2)), 0)) / sized(count, 2)
 
-    def loss_fn(batch):
-        return F.cross_entropy(network(batch[0]), batch[1])
-
-    def plain(batch):
-        optimizer.zero_grad()
-        loss_fn(batch).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-
-    def timed(step, batches):
-        started = time.perf_counter()
-        for batch in itertools.islice(batches, count):
-            step(batch)
-        return (time.perf_counter() - started) / count
-
-    with onward.Run(folder, {"model": model, "optimizer": optimizer}, progress=False) as run:
-        steps = run.steps(loader, 10**6)
-        times = in_turns(
-            80,
-            plain=lambda: timed(plain, plain_batches),
-            ours=lambda: timed(lambda one: run.step(loss_fn, one, clip=1.0), steps),
-        )
+    with closing(Communicator(print)) as ranks, closing(_guarded(job, sharded, folder)) as ours:
+        loops = {"plain": _plain(job, sharded), "voting": _plain(job, sharded, ranks.any), "ours": ours}
+        times = in_turns(30, **{name: partial(timed, onward.ignore(steps)) for name, steps in loops.items()})
     if dist.get_rank() == 0:
         show(title, times["ours"], times["plain"], "plain FSDP2" if sharded else "plain DDP", "ms", 1e3)
+        show("  the plain loop with one vote a step", times["voting"], times["plain"], "without", "ms", 1e3)
 
 
 def _rank(rank, scratch):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{scratch}/meeting", rank=rank, world_size=2)
+    keep_freed_memory()
+    larger = DeepJob(256, 256, 1.0, 200)
     _compare("A tiny step on two ranks", Job(8, 4, 1.0), 50, f"{scratch}/tiny")
-    _compare("A larger one", Job(512, 384, 1.0, 200), 10, f"{scratch}/larger")
-    _compare("The same, sharded", Job(512, 384, 1.0, 200), 10, f"{scratch}/sharded", sharded=True)
+    _compare("Eight layers", larger, 20, f"{scratch}/larger")
+    _compare("The same in epochs of 20 steps", DeepJob(256, 256, 1.0, 20), 20, f"{scratch}/short")
+    _compare("A sharded MLP", Job(512, 384, 1.0, 200), 10, f"{scratch}/sharded", sharded=True)
     os.environ["LOCAL_WORLD_SIZE"] = "1"  # as on two machines
-    _compare("A tiny step, with the votes on gloo", Job(8, 4, 1.0), 50, f"{scratch}/tiny-gloo")
-    _compare("A larger one, with the votes on gloo", Job(512, 384, 1.0, 200), 10, f"{scratch}/larger-gloo")
+    _compare("Eight layers, with the votes over TCP", larger, 20, f"{scratch}/larger-tcp")
     dist.destroy_process_group()
 
 

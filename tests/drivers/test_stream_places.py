@@ -74,6 +74,37 @@ def test_torchdatas_loader_goes_to_its_place_under_a_run(train):
     assert train(Case("run", stateful=True), (272,)) < 0.5
 
 
+@pytest.mark.parametrize(("driver", "workers"), cases([("lightning", 0)], (0,), (2,)))
+def test_torchdatas_loader_goes_on_from_its_own_state(train, driver, workers):
+    assert train(Case(driver, "lines", workers=workers, stateful=True, epochs=2), (100, 410, 572)) < 0.2
+
+
+@slow
+@pytest.mark.parametrize("driver", FRAMEWORKS[1:])
+@pytest.mark.parametrize(("stream", "workers"), [("forgetful lines", 0), ("drawing lines", 2), ("shuffled", 0)])
+def test_torchdatas_loader_is_replayed_where_its_state_lacks_something(train, driver, stream, workers):
+    assert train(Case(driver, stream, workers=workers, stateful=True), (100, 180)) >= 1
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=slow)])
+@pytest.mark.parametrize("dataset", ['Lines(400, "lines")', pytest.param("Points(400)", marks=slow)])
+def test_a_scripts_own_loop_takes_torchdatas_loader_up_again(scripts, in_tmp_path, dataset, workers):
+    text = f"""
+        from counted_rows import Lines, count_rows_in
+        from torchdata.stateful_dataloader import StatefulDataLoader
+        count_rows_in("../rows")
+        USUAL
+        loader = StatefulDataLoader({dataset}, 4, num_workers={workers}, shuffle={"Points" in dataset})
+        for epoch in range(2):
+            for batch in loader:
+                update(model, optimizer, list(batch.values()) if type(batch) is dict else batch)
+        report(model, len(loader.state_dict()))
+    """
+    outcome = (script := Script(scripts, text)).through({90: "kill", 190: "stop"}, every=15)
+    assert outcome.result == script.alone().result and outcome.is_exact() and len(outcome.events("resumed")) == 2
+    assert rows_read("attached") <= 1.4 * rows_read("alone")
+
+
 @slow
 @pytest.mark.parametrize("driver", FRAMEWORKS[:2])
 def test_a_rollback_does_not_read_the_stream_again(scripts, tmp_path, monkeypatch, driver):

@@ -9,14 +9,14 @@ import time
 from dataclasses import dataclass
 
 import torch
+from counted_rows import BUFFER, Lines, count_rows_in, counted
 from processes import die, first_time
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import onward
 
-BATCH, BUFFER = 4, 16
-COUNTER = {}
+BATCH = 4
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,6 @@ class Case:
     """Whether the loader is torchdata's."""
     release: str | None = None
     """What `datasets` claims to be."""
-
-
-def count_rows_in(path):
-    COUNTER["file"] = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-
-
-def counted(_=None):
-    return os.write(COUNTER["file"], b".")
 
 
 def generate(shards, size):
@@ -92,6 +84,8 @@ def _tars(rows):
 def dataset_of(case):
     import datasets
 
+    if case.stream.endswith("lines"):
+        return Lines(case.rows, case.stream)
     datasets.__version__ = case.release or datasets.__version__
     shuffled = {"seed": 0, "buffer_size": BUFFER, "max_buffer_input_shards": 1}
     match case.stream:
@@ -167,7 +161,10 @@ def _transformers(case, network):
         report_to=[], dataloader_num_workers=case.workers, dataloader_persistent_workers=case.persistent,
         dataloader_pin_memory=False, learning_rate=0.01,
     )  # fmt: skip
-    Trainer(network, arguments, train_dataset=dataset_of(case)).train()
+    trainer = Trainer(network, arguments, train_dataset=dataset_of(case))
+    if case.stateful:
+        trainer.get_train_dataloader = lambda: loader_of(case)
+    trainer.train()
 
 
 def _lightning(case, network):

@@ -22,8 +22,8 @@ from torch.utils import data
 from training import assert_equal, crash_at, crashed, events, fixed_batches, small_model, status, told
 
 import onward
-from onward.distributed import comm, stragglers
-from onward.distributed.local_sockets import LocalSockets
+from onward.distributed import comm, sockets, stragglers
+from onward.distributed.sockets import Sockets
 from onward.utils import digests
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -224,8 +224,9 @@ def _voting(rank, directory, trouble, kind="ddp", **options):
     """Prints a healthy step's votes, those of them between its passes, and those that were all-reduces of gloo's."""
     onward.seed(0)
     onward.ignore(trouble)
-    if kind == "two machines":
+    if kind.endswith("machines"):
         os.environ["LOCAL_WORLD_SIZE"] = "1"
+        sockets._MOST_OVER_TCP = 1 if kind == "many machines" else 2
     model = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
     model.register_buffer("mask", torch.full((9,), torch.finfo(torch.float32).min))
     if kind == "fsdp":
@@ -276,7 +277,8 @@ def _voting(rank, directory, trouble, kind="ddp", **options):
     ("kind", "options", "votes"),
     [
         ("ddp", {}, [1, 0, 0]),
-        ("two machines", {}, [1, 0, 1]),
+        ("two machines", {}, [1, 0, 0]),
+        ("many machines", {}, [1, 0, 1]),
         ("by hand", {}, [1, 0, 0]),
         ("ddp", {"best": "max:other"}, [2, 0, 0]),
         ("ddp", {"policy": onward.Policy(spikes="skip")}, [2, 0, 0]),
@@ -323,7 +325,7 @@ def _maxima(rank, temporary):
             count = draw.randrange(11)
             rows = [[draw.randrange(-(2**63), 2**63) for _ in range(count)] for _ in range(ranks.world)]
             assert ranks.all_reduce_max(rows[rank]) == list(map(max, *rows))
-        print(ranks._local is not None)
+        print(ranks._sockets is not None)
 
 
 @pytest.mark.parametrize(("temporary", "local"), [(None, "True"), ("missing", "False"), ("long" * 30, "False")])
@@ -334,8 +336,16 @@ def test_votes_give_the_maxima_and_all_ranks_use_gloo_if_one_can_have_no_socket(
     assert not list((tmp_path / ("long" * 30)).iterdir())
 
 
+def test_a_connection_without_the_token_is_not_taken_for_a_rank():
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        for said in (b"GET / HTTP/1.1\r\n", b"", b"token, vote"):
+            stack.enter_context(socket.create_connection(listener.getsockname())).sendall(said)
+        assert sockets._accept(listener, b"token", stack).recv(9) == b", vote"
+
+
 def test_a_vote_that_was_interrupted_does_not_pair_with_a_later_one():
-    first, second = (LocalSockets([end]) for end in socket.socketpair())
+    first, second = (Sockets([end]) for end in socket.socketpair())
     for end in first._sockets + second._sockets:
         end.settimeout(0.01)
     interrupt = mock.Mock(side_effect=KeyboardInterrupt)

@@ -35,6 +35,7 @@ class _Block:
             # which makes the stall five times as long (benchmarks/tricks.py).
             with suppress(OSError):
                 self.memory.madvise(_MADV_WIPEONFORK)
+                self.memory.madvise(mmap.MADV_HUGEPAGE)  # the copy then takes a quarter less
         self._address = np.frombuffer(self.memory, np.uint8).ctypes.data
         self.pinned = gpu is not None and pin(self._address, size, gpu)
 

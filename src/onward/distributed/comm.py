@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from onward.distributed import interfaces
-from onward.distributed.local_sockets import LocalSockets
+from onward.distributed.sockets import Sockets
 from onward.distributed.stragglers import TICK, Stragglers, script_line
 from onward.errors import Halt
 
@@ -69,7 +69,7 @@ def _new_group() -> Any:
 class Communicator:
     """Collectives on a gloo group of Onward's own, which never pair with the model's and never wait for a device.
 
-    Where all ranks share one machine, the small all-reduces go over `LocalSockets` instead.
+    The small all-reduces go over `Sockets` instead, unless the ranks are too many for that.
 
     Args:
         report: Gets a topic and a text when a wait is long. Without it, nobody looks for the rank that is late.
@@ -92,20 +92,21 @@ class Communicator:
         self._count = 0
         self._work: Any = None
         self._look: Callable[[], tuple[str, bool] | None] | None = None
-        self._stragglers = self._local = None
+        self._stragglers = self._sockets = None
         if self._group is not None and report is not None:
             self._stragglers = Stragglers(
                 self._group.group_name, lambda: (self._count, self.place), patience, report, waiting,
                 lambda text: give_up(_too_late(text)),
             )  # fmt: skip
-            self._local = LocalSockets.connect(self.rank, self.world, self.all_gather, TICK)
+            host = interfaces.addresses().get(_INTERFACES[dist.group.WORLD][self.rank] or "")
+            self._sockets = Sockets.connect(self.rank, self.world, host, self.all_gather, TICK)
 
     def close(self) -> None:
         """Destroys the group, unless a collective is stuck in it, since gloo would wait for that."""
         if self._stragglers is not None:
             self._stragglers.close()
-        if self._local is not None:
-            self._local.close()
+        if self._sockets is not None:
+            self._sockets.close()
         if self._group is not None and (self._work is None or self._work.is_completed()):
             with suppress(ValueError, RuntimeError, AssertionError):  # the script may have destroyed all groups
                 dist.destroy_process_group(self._group)
@@ -138,7 +139,7 @@ class Communicator:
         self._count, self._look = self._count + 1, None
         try:
             highest, lowest, *result = (
-                self._local.all_reduce_max(own, self._check_wait) if self._local else self._through_gloo(own)
+                self._sockets.all_reduce_max(own, self._check_wait) if self._sockets else self._through_gloo(own)
             )
         except PeerLost:
             raise

@@ -5,11 +5,14 @@ They take 13% off a tiny model's step (benchmarks/tricks.py).
 
 from __future__ import annotations
 
+import operator
+
 import torch
 from torch.optim import Optimizer
 
 _CLEARLY_BELOW = 0.98
 """Of the limit. The factor is then exactly one, even in bfloat16."""
+_kind_of = operator.attrgetter("__class__", "is_sparse", "dtype", "device")
 
 
 def are_cleared_to_none(optimizer: Optimizer) -> bool:
@@ -27,8 +30,8 @@ def clear(optimizer: Optimizer) -> None:
 
 def norm_of(parameters: list[torch.Tensor]) -> torch.Tensor:
     gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
-    kinds = {type(one) is torch.Tensor and not one.is_sparse and (one.dtype, one.get_device()) for one in gradients}
-    if len(kinds) == 1 and all(kinds) and (gradients[0].is_cpu or gradients[0].is_cuda):
+    first = gradients[0] if len(set(map(_kind_of, gradients))) == 1 else None
+    if type(first) is torch.Tensor and not first.is_sparse and (first.is_cpu or first.is_cuda):
         total: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         return total
     return torch.nn.utils.get_total_norm([one.coalesce().values() if one.is_sparse else one for one in gradients])

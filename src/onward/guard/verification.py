@@ -180,8 +180,9 @@ class Verification:
         """Takes the results of the step's first forward and backward pass. Returns whether they have changed."""
         now = self._now
         now.loss, now.norm, now.rate = loss, norm, self._rate()
-        now.random = xxhash.xxh32_intdigest(torch.default_generator.get_state().numpy().data)
-        now.gradient = math.nan if self._on_device else sum(_probe(one.grad) for one in self._probed[:1])
+        if self.is_compared:
+            now.random = xxhash.xxh32_intdigest(torch.default_generator.get_state().numpy().data)
+            now.gradient = math.nan if self._on_device else sum(_probe(one.grad) for one in self._probed[:1])
         return bool(self._difference("loss", "norm", "gradient"))
 
     def judge_pass(self, twice: tuple[Outcome, Outcome] | None) -> None:
@@ -197,15 +198,18 @@ class Verification:
         if (rehearsing or rehearsed) and not self._on_device and math.isnan(self._now.weights):
             self._now.weights = -1 - sum(map(_probe, self._probed))
 
-    def after_body(self, by_hand: tuple[float | None, float] | None = None, *, sparing: bool = False) -> None:
+    def after_body(self, by_hand: tuple[float | None, float] | None = None) -> None:
         """Takes the loss and the norm of a step that was made by hand.
 
-        If `sparing`, the weights are probed only for a comparison. Otherwise the next loss shows them.
+        The weights are probed in the step after a checkpoint. Later ones show in the next step's loss or norm.
         """
         now = self._now
         if by_hand:
             now.loss, now.norm, now.rate = math.nan if by_hand[0] is None else by_hand[0], by_hand[1], self._rate()
-        wanted = not (self._on_device or sparing) or (by_hand and self.is_compared)  # it waits for a device
+        if self._on_device:  # a probe waits for it
+            wanted = bool(by_hand) and self.is_compared
+        else:
+            wanted = self.is_compared or (math.isnan(now.loss) and math.isnan(now.norm))
         if wanted and math.isnan(now.weights):
             now.weights = sum(map(_probe, self._probed))
         if by_hand and not self._difference("loss"):

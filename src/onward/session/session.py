@@ -369,7 +369,7 @@ class Session(Generic[State]):
             with BoundsCheck(self.tracked) if checks_ids else nullcontext():
                 yield
             by_hand = None if self.guard.was_called else (self._logged_loss, self._manual.norm)
-            self.verification.after_body(by_hand, sparing=observes)
+            self.verification.after_body(by_hand)
             self._rehearsal.step_seconds = time.monotonic() - began
             self._rehearsal.finish()
             self.verification.note_result(

@@ -43,6 +43,10 @@ class CachedState:
         self._memory = memory if sys.implementation.name == "cpython" else object
         self._known: tuple[Any, Any] = None, None
 
+    def mapped(self, convert: Callable[[Any], Any]) -> CachedState:
+        """Returns one that gives the state in another form."""
+        return CachedState(lambda: convert(self.get()), self._memory)
+
     def get(self) -> Any:
         memory, known = self._memory(), self._known
         if memory != known[0]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -17,12 +18,8 @@ from onward.utils import pytree
 Key = TypeVar("Key")
 _SAMPLED = 256
 _WORDS_AT_ONCE = 1 << 20
-_AS_INTEGERS = {
-    dtype: torch.int16 if dtype.itemsize == 2 else torch.int8 if dtype.itemsize == 1 else torch.int32
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype) and (dtype.itemsize < 4 or dtype is torch.complex32)
-}
-"""NumPy lacks most of the narrow types."""
+_ANY_MEMORY = ctypes.c_char * (1 << 46)
+_WORDS: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -113,15 +110,22 @@ def _is_summed(tensor: torch.Tensor) -> bool:
 def on_their_devices(tensors: Mapping[Key, torch.Tensor | None]) -> dict[Key, str]:
     """Digests every byte without copying it to the host. It serves to compare tensors on one kind of device."""
     parts = {key: [] if one is None else pytree.plain_tensors(one) for key, one in tensors.items()}
-    found = iter(sums([one for own in parts.values() for one in own if _is_summed(one)]))
-    return {
-        key: of([f"{one.dtype}{one.shape}{next(found)}" if _is_summed(one) else one for one in own])
-        for key, own in parts.items()
-    }
+    summed = [one for own in parts.values() for one in own if _is_summed(one)]
+    found = {id(one): f"{one.dtype}{one.shape}{total}" for one, total in zip(summed, sums(summed), strict=True)}
+    return {key: of([found.get(id(one), one) for one in own]) for key, own in parts.items()}
 
 
 def on_its_device(tensor: torch.Tensor | None) -> str:
     return on_their_devices({0: tensor})[0]
+
+
+def _sample_of(tensor: torch.Tensor) -> bytes:
+    tensor = tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
+    word, stride = _WORDS.get(size := tensor.element_size()), tensor.numel() // _SAMPLED | 1
+    if word and tensor.is_contiguous() and (address := tensor.data_ptr()):  # in a step, NumPy takes five times as long
+        return memoryview(_ANY_MEMORY.from_address(address)).cast("B")[: tensor.nbytes].cast(word)[::stride].tobytes()
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(size, tensor.dtype)  # NumPy lacks most narrow types
+    return as_array(tensor.detach().view(integers)).flat[::stride].tobytes()
 
 
 def sampled(value: Any) -> int:
@@ -129,11 +133,10 @@ def sampled(value: Any) -> int:
     digest, others, arrays = xxhash.xxh3_64(), [], 0
     for _, leaf, _ in pytree.walk(getattr(value, "__dict__", None) or value if not pytree.is_data(value) else value):
         if type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.is_cpu and leaf.layout == torch.strided:
-            if leaf.is_nested or leaf.is_quantized:
-                continue
-            leaf = leaf.resolve_conj().resolve_neg() if leaf.is_conj() or leaf.is_neg() else leaf
-            leaf = as_array(leaf.detach().view(_AS_INTEGERS[leaf.dtype]) if leaf.dtype in _AS_INTEGERS else leaf)
-        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            if not (leaf.is_nested or leaf.is_quantized):
+                digest.update(_sample_of(leaf))
+                arrays += 1
+        elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
             digest.update(leaf.flat[:: leaf.size // _SAMPLED | 1].tobytes())
             arrays += 1
         elif type(leaf) in pytree.ATOMS:

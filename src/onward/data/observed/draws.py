@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from onward.state import generator_cache, rng
+from onward.state.graph import arrays
 
 Draws = dict[int, Any]
 """States by position: the three global generators, and then those that the data holds."""
@@ -31,14 +32,17 @@ def _with_arrays(state: Any) -> Any:
 
 def _state_of(generator: Any) -> Any:
     if generator is torch.default_generator or isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
+        return arrays.small_bytes(generator.get_state())
     if isinstance(generator, np.random.RandomState):
         return _plain(generator.get_state(legacy=False))
     return _plain(rng.state_of(generator))
 
 
+_NUMPY = generator_cache.NUMPY.mapped(_plain)
+
+
 def capture(generators: Sequence[Any]) -> Draws:
-    shared = [generator_cache.PYTHON.get(), _plain(generator_cache.NUMPY.get())]
+    shared = [generator_cache.PYTHON.get(), _NUMPY.get()]
     return dict(enumerate([*shared, *map(_state_of, (torch.default_generator, *generators))]))
 
 

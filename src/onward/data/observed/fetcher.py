@@ -82,6 +82,32 @@ class MarkedCollate:
     beat: Callable[[], None]
 
 
+@dataclass
+class WatchedCollate:
+    """A collate function whose workers load as they would alone, and set a shared flag once they have drawn."""
+
+    collate: Any
+    drew: Any
+
+    def watch(self, create: Callable[[Any], Any], dataset: Any) -> Any:
+        before = draws.capture(generators := inspection.generators_in(self.collate, *_unstated(dataset)))
+        fetch = (fetcher := create(self.collate)).fetch
+
+        def watched(keys: Any) -> Any:
+            batch = fetch(keys)
+            if not self.drew.value and draws.capture(generators) != before:
+                self.drew.value = 1
+            return batch
+
+        fetcher.fetch = watched
+        return fetcher
+
+
+def _unstated(dataset: Any) -> list[Any]:
+    """A dataset that has a state answers for its own generators."""
+    return [] if hasattr(dataset, "load_state_dict") else [dataset]
+
+
 class _Records:
     """Passes over the records of a stream that cannot be read or collated."""
 
@@ -205,6 +231,8 @@ class _Fetcher:
 
 
 def _create_fetcher(kind: int, dataset: Any, auto_collation: bool, collate: Any, drop_last: bool) -> Any:
+    if isinstance(collate, WatchedCollate):
+        return collate.watch(lambda own: _torch_create_fetcher(kind, dataset, auto_collation, own, drop_last), dataset)
     if not isinstance(collate, MarkedCollate):
         return _torch_create_fetcher(kind, dataset, auto_collation, collate, drop_last)
     return _Fetcher(kind, dataset, auto_collation, collate, drop_last)

@@ -8,11 +8,13 @@ from contextlib import suppress
 from typing import Any
 
 import xxhash
+from torch.utils.data import default_collate
 
 from onward.data import inspection
 from onward.data.observed import draws, tap
 from onward.data.observed.draws import DrawLog
 from onward.data.observed.fetcher import Receipt
+from onward.data.observed.stateful import LoaderStates, is_torchdatas
 from onward.data.observed.tap import Tap
 from onward.state import rng
 from onward.state.graph.census import Census, Change, Moment
@@ -52,6 +54,7 @@ class EpochRecorder:
         """Gives a sign of life while a stream goes to its place."""
         self.loaders: list[Any] = []
         self.tap: Tap | None = None
+        self._states: LoaderStates | None = None
         self.generators: list[Any] = []
         self._marks: dict[str, Any] = {}
         """The random state when the persistent workers were `born`, at the `opening`, and at the `first` fetch.
@@ -112,7 +115,11 @@ class EpochRecorder:
         self._log, self.taken, self._keys, self._last = DrawLog(), 0, 0, 0
         if self.tap is not None:
             self.tap.open(self._primed)
-        self._primed = None
+        self._primed, self._states = None, self._follow_states(None)
+
+    def _follow_states(self, stored: Any, *, jumps: bool = False) -> LoaderStates | None:
+        fits = len(self.loaders) == 1 and is_torchdatas(self.loaders[0])
+        return LoaderStates(self.loaders[0], stored, jumps=jumps) if fits else None
 
     def between_passes(self) -> dict[str, Any]:
         """Returns what `start_workers` needs, of persistent workers that wait for the next epoch."""
@@ -146,7 +153,9 @@ class EpochRecorder:
         is_due = "last" in self._marks or self.taken.bit_count() <= 1
         if self.tap is None or self.tap.loader.num_workers or not (is_due and self.keeps_moments):
             return fetch()
-        census = self.graph.survey(COLLATOR, {"source": self.tap.loader.collate_fn})
+        if (collate := self.tap.loader.collate_fn) is default_collate:
+            return fetch()
+        census = self.graph.survey(COLLATOR, {"source": collate})
         batch, known = fetch(), set(map(id, self.generators))
         if "last" in self._marks or any(id(one.node) not in known for one in census.changes()):
             self._marks["last"], self.moments["last"] = {"draws": {}}, Moment(census)
@@ -156,6 +165,8 @@ class EpochRecorder:
         self.taken += 1
         if self.tap is None or not self.tap.has_keys:
             self._last = digests.sampled(batch)
+            if self._states is not None:
+                self._states.note(self.taken)
             return None
         receipt = self.tap.receipts.popleft()
         self._keys = xxhash.xxh3_64_intdigest(digests.of(receipt.keys).encode(), self._keys)
@@ -166,6 +177,7 @@ class EpochRecorder:
             "marks": self._marks | {"now": {"draws": draws.capture(self.generators)}},
             "log": self._log.state_dict(),
             "tap": self.tap and self.tap.state_dict(),
+            "torchdata": self._states and self._states.state_dict(self.taken),
             "taken": self.taken,
             "check": [self._keys, self._last],
             "batch_size": self.batch_size,
@@ -203,8 +215,9 @@ class EpochRecorder:
         self._return_to("opening", marks)
         self._marks = revive({name: {"draws": marks[name]["draws"]} for name in earlier})
         self._log, self.taken, self._keys, self._last = DrawLog(stored["log"]), 0, 0, 0
+        jumps = not thorough and stored["batch_size"] == self.batch_size
+        self._states = self._follow_states(stored.get("torchdata"), jumps=jumps)
         if self.tap is not None:
-            jumps = not thorough and stored["batch_size"] == self.batch_size
             self.tap.open(own, 0 if thorough or not self.tap.has_keys else count, jumps=jumps)
 
     def replay(
@@ -214,7 +227,9 @@ class EpochRecorder:
         """Passes over `count` batches, once the framework has its iterator. Returns whether they were the same."""
         if self.tap is not None and (waypoints := self.tap.waypoints) is not None:
             self.taken = of_first_rank(waypoints.skipped) if waypoints.is_dispatched else waypoints.skipped
-        if "first" in stored["marks"]:
+        if self._states is not None and self._states.skipped:
+            self.taken = self._states.skipped
+        elif "first" in stored["marks"]:
             self._return_to("first", stored["marks"])
         for number in range(self.taken, count):
             if 0 < number == count - 1 and not thorough and self.can_skip:  # what is loaded ahead needs today's dataset
@@ -251,7 +266,8 @@ class EpochRecorder:
     @property
     def has_shortcut(self) -> bool:
         """Whether the replay that was last prepared can leave batches out, so that a thorough one may do better."""
-        return self.can_skip or bool(self.tap and self.tap.waypoints and self.tap.waypoints.jumps)
+        jumps = self.tap.waypoints and self.tap.waypoints.jumps if self.tap else self._states and self._states.skipped
+        return self.can_skip or bool(jumps)
 
     def doubt(self) -> str:
         """Returns why even a replay that matches may not be exact, if there is a reason."""

@@ -26,7 +26,8 @@ def base_of(loader: Any) -> Any:
 
 
 def has_persistent_workers(loader: Any) -> bool:
-    return getattr(base_of(loader), "_iterator", None) is not None
+    base = base_of(loader)
+    return bool(getattr(base, "persistent_workers", False)) and getattr(base, "_iterator", None) is not None
 
 
 def end_persistent_workers(loader: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from onward.data.cursor import DataCursor, LoaderContext
+from onward.data.observed.stateful import is_torchdatas
 from onward.data.owned.iterable import IterableCursor
 from onward.data.owned.map_style import FunctionCursor, MapStyleCursor, SequenceCursor
 from onward.errors import UsageError
@@ -23,9 +24,8 @@ def _only_loads(source: Any) -> bool:
     """Tells whether it is a `DataLoader` that only loads. A subclass with an `__iter__` of its own may do more."""
     if not issubclass(type(source), DataLoader):  # Accelerate's only claims to be one
         return False
-    iterate = type(source).__iter__
     # torchdata's adds only a state, which leaves out its workers' random draws.
-    return iterate is DataLoader.__iter__ or iterate.__module__.startswith("torchdata.stateful_dataloader")
+    return type(source).__iter__ is DataLoader.__iter__ or is_torchdatas(source)
 
 
 def open_cursor(source: Any, context: LoaderContext, *, epoch: int, part: int, step: int, group: int) -> DataCursor:

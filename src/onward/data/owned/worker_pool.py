@@ -31,6 +31,7 @@ from onward.utils.memory import sweep_shared
 from onward.utils.spawning import NO_MAIN_GUARD
 
 _FIRST_TIMEOUT, _SHORTEST_TIMEOUT, _TIMEOUT_FACTOR = 600.0, 60.0, 20
+_BEATS_APART = 0.01
 _GONE = object()
 
 
@@ -75,14 +76,16 @@ class InProcess:
         self._work, self._context = work, context
         self._threads: Any = nullcontext if loader is None else OneThread
         self._device = _pin_device(loader)
-        self._slot = NO_SLOT
+        self._slot, self._next_beat = NO_SLOT, 0.0
 
     def submit(self, request: Any, shard: int | None = None) -> Job:
         return Job(request)
 
     def _note(self, slot: int) -> None:
         self._slot = slot
-        self._context.beat()
+        if (now := time.monotonic()) > self._next_beat:
+            self._next_beat = now + _BEATS_APART
+            self._context.beat()
 
     def result(self, job: Job) -> Any:
         if not job.done:

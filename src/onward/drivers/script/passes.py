@@ -14,7 +14,6 @@ from onward.data.observed.cursor import FrameworkCursor
 from onward.data.observed.fetcher import Receipt, load_as_torch_does
 from onward.data.observed.recorder import EpochRecorder
 from onward.drivers.script import hooks
-from onward.drivers.script.torch_calls import torch_iter
 from onward.state.graph.census import Change
 from onward.state.graph.graph import Graph
 
@@ -34,15 +33,16 @@ passes: weakref.WeakSet[Pass] = weakref.WeakSet()
 _serials = itertools.count()
 
 
-def open_pass(loader: Any) -> Any:
+def open_pass(loader: Any, iterate: Callable[[Any], Any]) -> Any:
     is_loading = any(one.is_loading for one in passes)  # a dataset may have a loader of its own
-    return torch_iter(loader) if is_loading else Pass(loader)
+    return iterate(loader) if is_loading else Pass(loader, iterate)
 
 
 class Pass(_BaseDataLoaderIter):
     """Follows one pass through a recorder. Unless a training takes its batches, an error comes as it would alone."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, iterate: Callable[[Any], Any]) -> None:
+        self._iterate = iterate
         driver, earlier = hooks.training, vars(loader).get("_iterator")
         self.loader, self.serial, self.count, self.has_ended, self.is_loading = loader, next(_serials), 0, False, False
         self.cursor: FrameworkCursor | None = None
@@ -60,7 +60,7 @@ class Pass(_BaseDataLoaderIter):
         self._start()
 
     def _start(self) -> None:
-        self._inner = torch_iter(self.loader)
+        self._inner = self._iterate(self.loader)
         if self.loader.persistent_workers:
             vars(self._inner).update(recorder=self.recorder, latest=weakref.ref(self))
 

@@ -172,7 +172,7 @@ class Sources:
         session, checks, step = self._session, self._session.state.checks, self._session.position.step
         self.watch(source)
         count, recorder = stored["data"]["taken"], source.recorder
-        if not (recorder.can_skip or "waypoint" in (stored["data"]["tap"] or {})):
+        if not (recorder.can_skip or (stored["data"]["tap"] or stored["data"].get("torchdata") or {}).get("waypoint")):
             self._context.begin_replay(count, "The script's loader cannot skip them.")
         matched, last = source.seek(stored, lambda: _own(self._approach(), stored["serial"]), self.beat)
         self._context.replay, replaced = None, False

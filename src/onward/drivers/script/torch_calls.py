@@ -26,7 +26,7 @@ from onward.utils.importing import after_import
 from onward.utils.log import say
 from onward.utils.origins import is_users_file
 
-torch_iter, _backward = DataLoader.__iter__, torch.autograd.backward
+_backward = torch.autograd.backward
 _engine = vars(torch.autograd)["_engine_run_backward"]
 loaded_numbers: set[float] = set()
 """The numbers near the top of what the script has loaded, and in the names of those files."""
@@ -34,6 +34,7 @@ saves: Any = None
 """The `Saves`, from the first training on."""
 explained = False
 """Whether the user knows what Onward does for this script, so that a stray `backward` needs no word."""
+_TORCHDATA = "torchdata.stateful_dataloader.stateful_dataloader"
 _STRAY = 3
 _strays = 0
 
@@ -99,11 +100,15 @@ def give_up(reason: str) -> None:
         say(f"This training gets restarts but no checkpoints from Onward: {reason}.")
 
 
-@functools.wraps(torch_iter)
-def _iterate(loader: Any) -> Any:
-    if hooks.is_on and hooks.is_main_thread() and get_worker_info() is None and (hooks.training or sites.any_trains()):
-        return import_module("onward.drivers.script.passes").open_pass(loader)
-    return torch_iter(loader)
+def _follow_passes(kind: Any) -> None:
+    @functools.wraps(original := kind.__iter__)
+    def iterate(loader: Any) -> Any:
+        in_main = hooks.is_on and hooks.is_main_thread() and get_worker_info() is None
+        if in_main and (hooks.training or sites.any_trains()):
+            return import_module("onward.drivers.script.passes").open_pass(loader, original)
+        return original(loader)
+
+    kind.__iter__ = iterate
 
 
 def _save(original: Callable[..., Any], obj: Any, f: Any, *given: Any, **named: Any) -> None:
@@ -134,7 +139,10 @@ def install() -> None:
     first_draws.note_birth()
     hooks.is_compiling, torch.autograd.backward = torch.compiler.is_compiling, backward
     vars(torch.autograd)["_engine_run_backward"] = _run_engine
-    DataLoader.__iter__ = _iterate  # type: ignore[method-assign]
+    _follow_passes(DataLoader)
+    after_import(_TORCHDATA, lambda module: _follow_passes(module.StatefulDataLoader))
+    if _TORCHDATA in sys.modules:
+        _follow_passes(sys.modules[_TORCHDATA].StatefulDataLoader)
     stand_in(torch, "save", _save)
     stand_in(torch, "load", _load)
     after_import("torch._dynamo", _hide_from_the_compiler)

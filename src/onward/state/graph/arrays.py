@@ -8,6 +8,7 @@ import functools
 import gc
 import operator
 import types
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ from onward.utils import digests, pytree
 
 BLOCK = 1 << 23
 SMALL = 1 << 12
+_COPIES = weakref.WeakValueDictionary[tuple[str, ...], torch.Tensor]()
+"""By their digests, so that a dataset which each epoch reads again is copied once."""
 
 
 class Layout(NamedTuple):
@@ -123,8 +126,10 @@ def read(value: Any, *, copied: bool = False) -> Reading:
     layout = Layout(part.dtype, tuple(part.shape))
     if part.nbytes <= SMALL:
         return Reading(layout, (xxhash.xxh3_128_hexdigest(data := small_bytes(part)),), data)
-    whole = flat(part)
-    return Reading(layout, tuple(map(_digest, whole.split(BLOCK))), whole.to("cpu", copy=True) if copied else None)
+    found = tuple(map(_digest, (whole := flat(part)).split(BLOCK)))
+    if (copy := _COPIES.get(found) if copied else None) is None and copied:
+        copy = _COPIES[found] = whole.to("cpu", copy=True)
+    return Reading(layout, found, copy)
 
 
 def blocks_of(value: Any, reading: Reading) -> list[torch.Tensor | None]:

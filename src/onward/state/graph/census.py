@@ -246,7 +246,8 @@ class Census:
         for part, read in parts.items():
             if part == FIELDS and not reader.only.keys().isdisjoint(map(id, nodes)):
                 read = reader.fields
-            short = nodes if reach.longest == math.inf else [one for one in nodes if len(read(one)) <= reach.longest]
+            all_count = part == FIELDS or reach.longest == math.inf
+            short = nodes if all_count else [one for one in nodes if len(read(one)) <= reach.longest]
             for start in range(0, len(short), _AT_ONCE):
                 children += self._add(short[start : start + _AT_ONCE], part, read)
         return children
