@@ -1,11 +1,15 @@
 """What attaching costs a healthy step of the Hugging Face Trainer and of Lightning, against the script alone."""
 
 import functools
+import io
+import tempfile
+from contextlib import chdir, redirect_stdout
 
 import lightning
+import psutil
 import torch
 import torch.nn.functional as F
-from measuring import loops_in_turns, show
+from measuring import apart, loops_in_turns, show, sized
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
@@ -38,12 +42,13 @@ class Network(nn.Module):
         return {"loss": F.cross_entropy(self.layers(inputs[:, None] + self.places).mean(1), labels)}
 
 
-def trainer(network, stepped):
+def trainer(network, stepped, **options):
     class Count(TrainerCallback):
         def on_step_end(self, *_, **__):
             stepped()
 
-    arguments = TrainingArguments("out", per_device_train_batch_size=16, save_strategy="no", use_cpu=True, report_to=[])
+    options = options or {"save_strategy": "no"}
+    arguments = TrainingArguments("out", per_device_train_batch_size=16, use_cpu=True, report_to=[], **options)
     Trainer(network, arguments, train_dataset=Samples(), callbacks=[Count()]).train()
 
 
@@ -71,9 +76,25 @@ def loop(train, length, attached, stepped):
     train(Network(length), stepped)
 
 
+def bytes_written(attached):
+    """By a `Trainer` that saves its own checkpoints, with Onward's default cadence."""
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch), redirect_stdout(io.StringIO()):
+        options = {"max_steps": sized(1500, 4), "save_steps": sized(300, 2), "disable_tqdm": True}
+        loop(functools.partial(trainer, **options), 48, attached, lambda: None)
+    return psutil.Process().io_counters().write_chars
+
+
 if __name__ == "__main__":
     for name, train in (("The Trainer", trainer), ("Lightning", fit)):
         for length, steps in ((1, 20), (48, 6)):
             loops = {kind: functools.partial(loop, train, length, kind == "attached") for kind in ("attached", "alone")}
-            times = loops_in_turns(100, steps, **loops)
+            times = loops_in_turns(60, steps, **loops)
             show(f"{name}, {length} tokens a sample, attached", times["attached"], times["alone"], "alone", "ms", 1000)
+    show(
+        "Written by an attached Trainer",
+        [apart(bytes_written, True)],
+        [apart(bytes_written, False)],
+        "alone",
+        "MB",
+        1e-6,
+    )
