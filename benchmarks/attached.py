@@ -90,11 +90,5 @@ if __name__ == "__main__":
             loops = {kind: functools.partial(loop, train, length, kind == "attached") for kind in ("attached", "alone")}
             times = loops_in_turns(60, steps, **loops)
             show(f"{name}, {length} tokens a sample, attached", times["attached"], times["alone"], "alone", "ms", 1000)
-    show(
-        "Written by an attached Trainer",
-        [apart(bytes_written, True)],
-        [apart(bytes_written, False)],
-        "alone",
-        "MB",
-        1e-6,
-    )
+    written = [[apart(bytes_written, attached)] for attached in (True, False)]
+    show("Written by an attached Trainer", *written, "alone", "MB", 1e-6)

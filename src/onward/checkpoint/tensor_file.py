@@ -82,8 +82,8 @@ def read_verified(path: Path, entry: FileEntry) -> dict[str, torch.Tensor] | Non
     """Reads each byte once, into its tensor and the checksum. Returns None unless the file is as `entry` says."""
     dtypes, digest, tensors = {code: dtype for dtype, code in ALL_CODES.items()}, xxhash.xxh3_128(), {}
     with suppress(OSError, ValueError, LookupError, TypeError, RuntimeError, AttributeError), open(path, "rb") as file:
-        length = int.from_bytes(start := file.read(8), "little")
-        if (left := os.fstat(file.fileno()).st_size - 8 - length) != entry["bytes"] - 8 - length or left < 0:
+        size, length = os.fstat(file.fileno()).st_size, int.from_bytes(start := file.read(8), "little")
+        if size != entry["bytes"] or (left := size - 8 - length) < 0:
             return None
         digest.update(start + (text := file.read(length)))
         (header := json.loads(text)).pop("__metadata__", None)

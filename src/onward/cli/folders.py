@@ -67,6 +67,7 @@ def checkpoints(
         print(json.dumps(rows, indent=1))
     root = folder if folder.is_remote else folder.path.absolute()
     names = [row["path"].removeprefix(f"{root}/") for row in rows]
+    width = max(map(len, names), default=0)
     for row, name in () if as_json else zip(rows, names, strict=True):
         if row["damage"]:
             notes = f"DAMAGED: {row['damage']}"
@@ -80,7 +81,7 @@ def checkpoints(
             ]
             saved = time.strftime("%Y-%m-%d %H:%M", time.localtime(row["time"]))
             notes = f"epoch {row['epoch']:<5,} {units.size(row['bytes']):>9}  {saved}  {', '.join(filter(None, tags))}"
-        print(units.in_one_line(f"{name:<{max(map(len, names))}}  {notes}".rstrip()))
+        print(units.in_one_line(f"{name:<{width}}  {notes}".rstrip()))
     if not rows:
         say(f"{folder} has no checkpoint.")
     raise typer.Exit(int(any(row["damage"] for row in rows)))

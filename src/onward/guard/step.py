@@ -201,9 +201,8 @@ class Guard:
 
     def _try_until_settled(self, ctx: StepContext) -> Step:
         passes, comm, verification = ctx.passes, self._ranks.comm, self._verification
-        twice: Outcome | None = (
-            None  # the first pass of a replayed step that is run twice, to see whether its kernels repeat
-        )
+        # The first pass of a replayed step that is run twice, to see whether its kernels repeat.
+        twice: Outcome | None = None
         # A framework's last micro-batch is repeated together with the earlier ones.
         audited, repeating = self._is_audited(ctx.step) and passes.executor.last, False
         while True:

@@ -6,8 +6,8 @@ import enum
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -22,14 +22,13 @@ from onward.errors import Halt, Stopped
 from onward.guard import crash_isolation
 from onward.guard.executor import StepExecutor
 from onward.guard.health_monitor import HealthMonitor
-from onward.guard.index_checks import FIRST_STEPS, BoundsCheck
-from onward.guard.manual_updates import ManualUpdates
 from onward.guard.micro_batch import Split
 from onward.guard.reproduction import Replay
 from onward.guard.step import NOT_APPLIED, Guard, Step
 from onward.rundir import checkpoint_index
 from onward.rundir.rollback_log import Divergence
 from onward.session import callbacks, ending, events, rehearsal, rollback, step_records
+from onward.session.body import Body
 from onward.session.callbacks import SessionCallback
 from onward.session.resources import Resources
 from onward.session.run_state import LoopPosition, PendingRestore, Position, RunState
@@ -37,10 +36,9 @@ from onward.session.saver import Saver
 from onward.session.script_files import ScriptFiles
 from onward.session.settings import Settings
 from onward.session.training_state import TrainingState
-from onward.state import devices
 from onward.state.serialization import revive
 from onward.state.tracked import Tracked
-from onward.utils import digests, pytree, units
+from onward.utils import pytree, units
 
 State = TypeVar("State", bound=TrainingState)
 _LONG_STEP = 0.5
@@ -115,16 +113,11 @@ class Session(Generic[State]):
         self.state, self.callback = state, callback
         self.phase, self.position = Phase.STARTING, LoopPosition()
         self.pending: PendingRestore | None = None
-        self.resumed = self.in_step = self._in_guard = False
+        self.resumed = False
         self.health = HealthMonitor(settings.policy, tracked, self.ranks, self.records, self.diverge)
         self.guard = guard(
             settings.policy, tracked, *parts, self.verification, self.health, replay, compiled=state.compiled
         )
-        self._manual = ManualUpdates(
-            tracked, self.health.late, lambda: self.in_step and not (self._in_guard or self.guard.expects_calls)
-        )
-        if not guard.only_observes:
-            self.exit_stack.enter_context(self._manual.hook())
         self.checkpoints = CheckpointManager(
             self.records.folder, settings.keep, settings.spare, self.records.journal, self.records.metrics,
             self._on_write, FrozenWeights(tracked.untrained, lambda: tracked.graph.lasting_blocks),
@@ -135,14 +128,18 @@ class Session(Generic[State]):
         self.files = ScriptFiles(settings, self.ranks.comm, self.records, self.exit_stack)
         self.saver = Saver(settings, tracked, *parts, state, self.health, self.checkpoints, self.files)
         self._comm, self._journal, self._heartbeat = self.ranks.comm, self.records.journal, self.process.heartbeat
-        self._on_device = bool(devices.holding_the_model()) and replay is None
         self._divergence: Divergence | None = None
-        self._logged_loss: float | None = None
         self._votes_next, self._fetched_at, self._halt = True, -math.inf, ""
         self._replays_until: float = math.inf
-        self._rehearsal = rehearsal.Rehearsal(
+        self.rehearsal = rehearsal.Rehearsal(
             self.ranks.comm, self.records, self.process, self.verification, self.checkpoints
         )
+        self.body = Body(
+            tracked, self._comm, self._journal, self.process, self.guard, self.health, self.verification,
+            self.rehearsal, callback, compiled=state.compiled, replaying=replay is not None,
+        )  # fmt: skip
+        if not guard.only_observes:
+            self.exit_stack.enter_context(self.body.updates.hook())
 
     def _enter(self, phase: Phase) -> None:
         if phase not in _TRANSITIONS.get(self.phase, ()):
@@ -314,7 +311,7 @@ class Session(Generic[State]):
         )
         diverged = not (self.health.judge_by_hand(by_hand) and (not flags.failed_late or self.health.late.settle()))
         if halt or diverged or flags.interrupted or (position.kind != "steps" if flags.exhausted else flags.empty):
-            self._rehearsal.abandon()
+            self.rehearsal.abandon()
         self._votes_next, self.guard.must_vote = bool(flags.may_save or flags.empty), bool(flags.compares)
         if halt:
             if data.can_step_back and not diverged:
@@ -346,59 +343,15 @@ class Session(Generic[State]):
         """Makes the next safe point act on all that has arisen. All ranks call it alike."""
         self._votes_next = True
 
-    @contextmanager
-    def stepping(self, loaded: list[LoadedBatch], *, grouped: bool = False) -> Iterator[None]:
+    def stepping(self, loaded: list[LoadedBatch], *, grouped: bool = False) -> AbstractContextManager[None]:
         """Surrounds the loop's body, which gets the batches from `fetch`, as a list if they are `grouped`."""
-        step, batches = self.position.step, [one.batch for one in loaded]
-        self.guard.begin(self.position.public, loaded, grouped=grouped)
-        observes = self.guard.only_observes  # the script has had its batch, and may have changed it
-        sampled = [(one.digest if observes else None) or digests.sampled(one.batch) for one in loaded]
-        self.verification.before_body(step, sampled, batches, at_once=step == self.checkpoints.last.step)
-        self.callback.on_step_begin(batches)
-        if self._comm.world > 1:
-            self._comm.place = f"in the loop's body in step {step:,}, or just past it"
-        self._heartbeat.beat(Activity.STEPPING if self.guard.latest is None else Activity.BODY)
-        careful = self.process.hints.is_careful_at(step)
-        checks_ids = step < FIRST_STEPS or careful or step == self.process.crashed_step
-        has_way_back = self._on_device and self.checkpoints.safe_step is not None
-        self.health.late.begin_step(step, wanted=has_way_back and not (checks_ids or self.verification.is_compared))
-        checks_ids = checks_ids and not (self.state.compiled or observes)
-        self.in_step, self._logged_loss, began = True, None, time.monotonic()
-        self._manual.refused, self._manual.norm = "", math.nan
-        try:
-            with BoundsCheck(self.tracked) if checks_ids else nullcontext():
-                yield
-            by_hand = None if self.guard.was_called else (self._logged_loss, self._manual.norm)
-            self.verification.after_body(by_hand)
-            self._rehearsal.step_seconds = time.monotonic() - began
-            self._rehearsal.finish()
-            self.verification.note_result(
-                applied=self.guard.applied or not (self.guard.was_called or self._manual.refused)
-            )
-            if self.guard.expects_calls and self.guard.applied:
-                self.guard.note_update(self.tracked.optimizers[0])
-            self.callback.on_step_end()
-        finally:
-            self.in_step = False
-            if careful:
-                self._heartbeat.note_suspect(None)
+        position, is_saved = self.position.public, self.checkpoints.safe_step is not None
+        follows_a_save = position.step == self.checkpoints.last.step
+        return self.body.around(position, loaded, grouped=grouped, follows_a_save=follows_a_save, is_saved=is_saved)
 
     def step(self, executor: StepExecutor, batch: Any, split: Split | None = None) -> Step:
         """Makes one checked update through `executor`, unless the model has diverged."""
-        if self.phase is Phase.DIVERGED:
-            return NOT_APPLIED
-        self.callback.on_update(executor)
-        self._in_guard = True
-        try:
-            step = self.guard.step(executor, batch, split)
-        finally:
-            self._in_guard = False
-        if not self.guard.expects_calls:
-            self.verification.note_update(rehearsing=bool(self._rehearsal.signal))
-            if self._rehearsal.signal:  # the rest of the body may log, save or validate
-                self.verification.after_body()
-                self._rehearsal.finish()
-        return step
+        return NOT_APPLIED if self.phase is Phase.DIVERGED else self.body.step(executor, batch, split)
 
     def advance(self, data: DataCursor) -> None:
         """Counts the step whose batches `data` has just given."""
@@ -420,49 +373,13 @@ class Session(Generic[State]):
         self._votes_next = bool(flags.may_save)
         self.health.judge_by_hand(by_hand)
 
-    @property
-    def is_rehearsing(self) -> bool:
-        """Whether the run has been saved for a stop, and makes one more step for its fingerprint."""
-        return bool(self._rehearsal.signal)
-
-    def abandon_rehearsal(self) -> None:
-        self._rehearsal.abandon()
-
-    def review_manual_step(self, *, defer: bool = False) -> None:
-        """Judges the last step by its gradients and the loss that it logged, as far as it did not go through `step`.
-
-        With `defer`, several ranks do so in their next vote, which comes before any other step or checkpoint.
-        """
-        loss, self._logged_loss, step = self._logged_loss, None, self.position.step - 1
-        refused, self._manual.refused = self._manual.refused, ""
-        if not self.guard.was_called and (loss is not None or refused or self._comm.world > 1):
-            self.health.stepped_by_hand(step, loss, refused, self.guard.last_samples)
-        elif refused and self._comm.world == 1:
-            self.health.stepped_by_hand(step, None, refused)
-        elif refused:  # the ranks have no vote left in this step
-            self._journal.record(
-                "skipped", f"Step {step:,}: {refused}, so that update was not made.", own=True, step=step
-            )
-        if not defer or self._comm.world == 1:
-            self.health.judge_by_hand()
-
-    def note_loss(self, loss: float, *, decisive: bool) -> None:
-        """Gives `review_manual_step` the present step's loss. If `decisive`, one that is not finite fails the step."""
-        self._logged_loss = loss
-        if decisive and not math.isfinite(loss):
-            self.note_refusal("the loss is not finite")
-
-    def note_refusal(self, reason: str) -> None:
-        """Has the present step recorded as one that made no update."""
-        self._manual.refused = reason
-
     def log(self, values: dict[str, float]) -> bool:
         """Records metrics at the present step. Returns whether they hold a new best, for the driver to save."""
         if self.phase is not Phase.RUNNING:  # they are abandoned, or an earlier attempt has recorded them
             return False
         self.records.metrics.append(self.position.step, self.position.epoch, values)
-        if self.in_step:
-            self._logged_loss = values.get("loss", self._logged_loss)
+        if self.body.is_open and "loss" in values:
+            self.body.note_loss(values["loss"], decisive=False)
         return self.saver.note_metrics(values)
 
     # Safe points
@@ -474,9 +391,9 @@ class Session(Generic[State]):
             by_policy: Whether `every` may call for a checkpoint here.
             ending: Whether a loop ends here, so that anything unsaved is saved.
         """
-        if self._rehearsal.signal and self.position.kind == "steps" and not (ending or self.position.batch):
+        if self.rehearsal.signal and self.position.kind == "steps" and not (ending or self.position.batch):
             return True  # the source has begun anew, and none of the script's code has run for that
-        self._rehearsal.abandon()
+        self.rehearsal.abandon()
         if self.position.step >= self._replays_until and self.phase is Phase.RUNNING:
             self._end_replay()
         if self.position.step == self.health.integrity.replays(by_replicas=True):
@@ -505,7 +422,7 @@ class Session(Generic[State]):
                 if reason == SaveReason.CRASH:
                     self.checkpoints.wait()
                 in_a_pass = position.part is not None and not ending
-                if signal and not (in_a_pass and self._rehearsal.begins(signal, position.public)):
+                if signal and not (in_a_pass and self.rehearsal.begins(signal, position.public)):
                     raise self.process.signals.stop(signal)
                 return True
         self.roll_back()
@@ -606,10 +523,10 @@ class Session(Generic[State]):
         self.records.step_log.flush()
         error = error or self.process.signals.raised  # the script has caught it, but the run is not finished
         try:
-            if self._rehearsal.signal:
-                position = self._rehearsal.saved_at
+            if self.rehearsal.signal:
+                position = self.rehearsal.saved_at
                 if not isinstance(error, Stopped):  # the signal may have ended what the step needs
-                    raise Stopped(self._rehearsal.signal) from None
+                    raise Stopped(self.rehearsal.signal) from None
             ending.write_last_checkpoint(
                 self.settings.policy,
                 self._comm,

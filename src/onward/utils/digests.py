@@ -92,9 +92,9 @@ def sums(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
 
 
 @cache
-def adds_up_rightly(device: torch.device) -> bool:
+def adds_up_rightly(device: torch.device, count: int = 1 << 12) -> bool:
     """Tries `sums` on a device, whose integers might not wrap round as the host's do."""
-    words = torch.from_numpy(np.random.PCG64(1).random_raw(1 << 12).view(np.int32))
+    words = torch.from_numpy(np.random.PCG64(1).random_raw(count).view(np.int32))
     tried = [words, words.view(torch.int16), words.view(torch.int8)]
     try:
         return sums([one.to(device) for one in tried]) == sums(tried)

@@ -117,8 +117,7 @@ def _judge_resumes(runner: DrillRunner, case: Case) -> str:
 
 
 def _digests(device: torch.device) -> str:
-    values = torch.randn(3_000_001)
-    if digests.sums([values.to(device), values.half().to(device)]) != digests.sums([values, values.half()]):
+    if not digests.adds_up_rightly(device, 1_500_001):
         raise Explained("The device adds integers up otherwise than the host, so tensors are fetched to be digested.")
     return "as on the host"
 

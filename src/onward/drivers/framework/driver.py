@@ -250,11 +250,11 @@ class AttachedDriver:
             if loss is not None and late.allowed and not (loss.is_cpu or self._sharded):
                 late.add(Readback(loss.reshape(1)), 0)
             elif loss is not None:
-                self.session.note_loss(float(loss), decisive=self._sharded)
+                self.session.body.note_loss(float(loss), decisive=self._sharded)
             step, self._step = self._step, None
             step.close()
             self.session.advance(self.cursor)
-            self.session.review_manual_step()
+            self.session.body.review(self.session.position.step - 1)
             if self.session.phase is Phase.DIVERGED:
                 self._roll_back()
             self.session.process.heartbeat.move(Activity.OUTSIDE, *self.session.position.public)

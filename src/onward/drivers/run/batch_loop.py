@@ -75,7 +75,7 @@ class BatchLoop:
                         raise
                     finally:
                         session.advance(data)
-                    session.review_manual_step(defer=True)
+                    session.body.review(session.position.step - 1, defer=True)
                 return False
         finally:
             with suppress(RuntimeError):  # the device may be ruined

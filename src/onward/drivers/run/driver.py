@@ -86,7 +86,8 @@ class LoopDriver:
         session, tracked = self.session, self.session.tracked
         if not session.log(values):
             return
-        about_to_change = session.in_step and tracked.optimizers and not any(one.spent for one in tracked.optimizers)
+        is_unspent = tracked.optimizers and not any(one.spent for one in tracked.optimizers)
+        about_to_change = session.body.is_open and is_unspent
         if self.session.ranks.comm.world > 1 or (self._kind and not about_to_change):
             session.request_save(SaveReason.BEST)
         elif not tracked.flaws():  # no safe point will see these weights, so they are kept as they are

@@ -199,7 +199,7 @@ class Run:
             The loss, `aux`, the gradients' norm, and whether the update was applied.
         """
         driver = self._driver
-        if not driver.session.in_step:
+        if not driver.session.body.is_open:
             raise UsageError("run.step belongs inside a loop over run.batches or run.steps.")
         if driver.optimizer_names is not None:
             driver.optimizer_names.check()

@@ -121,7 +121,7 @@ class ScriptDriver:
                 raise self._lost_the_way(level)
             if error is None and not self._has_finished:
                 self._end_turn(level)
-                self.session.abandon_rehearsal() if not self._steps.is_open else None
+                self.session.rehearsal.abandon() if not self._steps.is_open else None
             if level.outer is not None and level.path and self._steps.backwards != level.backwards_before:
                 level.outer.trained_in.append(level.path)
         except BaseException as failure:
@@ -328,10 +328,10 @@ class ScriptDriver:
 
     def _safe_point(self) -> None:
         session = self.session
-        if session.is_rehearsing:
+        if session.rehearsal.signal:
             self._stopping_since = self._stopping_since or time.monotonic()
             if self._comm.world == 1 and time.monotonic() - self._stopping_since > _LONGEST_REHEARSAL:
-                session.abandon_rehearsal()
+                session.rehearsal.abandon()
         elif self._is_due or self._comm.world == 1:  # the ranks may not all come by the other tops
             self._is_due, step = False, session.position.step
             if session.records.quarantine.has_entries_at(step) and step != session.checkpoints.last.step:

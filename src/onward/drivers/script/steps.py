@@ -202,10 +202,10 @@ class Steps:
         if self._skipping is not None:
             self._skipping.close()
             self._skipping = None
-            session.note_refusal("it is skipped")
+            session.body.updates.refused = "it is skipped"
         position, loss = session.position, self._loss
         if type(loss) is float:
-            session.note_loss(loss, decisive=False)
+            session.body.note_loss(loss, decisive=False)
         step.__exit__(None, None, None)
         known = self._read_losses(_LAG if isinstance(loss, torch.Tensor) else 0)
         if isinstance(loss, torch.Tensor):
