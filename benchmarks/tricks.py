@@ -20,7 +20,7 @@ WITHOUT = {
     "the C kernel": mock.patch.dict(os.environ, ONWARD_LSTM="torch"),
     "mallopt": mock.patch("onward.recipes.common.keep_freed_memory"),
     "madvise": mock.patch("onward.checkpoint.staging._MADV_WIPEONFORK", 0),
-    "the cached random states": mock.patch("onward.state.generator_cache._memory_of", lambda _: object()),
+    "the cached random states": mock.patch("onward.state.generator_cache.CachedState.get", lambda own: own._read()),
     "its own gradient functions": mock.patch.multiple(
         "onward.guard.gradients",
         norm_of=lambda parameters: torch.nn.utils.get_total_norm([one.grad for one in parameters]),

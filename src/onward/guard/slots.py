@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections import defaultdict
 from collections.abc import Container, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -74,10 +73,11 @@ class Pack:
 
     def read(self) -> list[torch.Tensor]:
         """Returns the tensors, or none if one is no longer of the same kind."""
-        with suppress(LookupError, AttributeError, RuntimeError):
+        try:
             tensors: list[Any] = list(map(operator.getitem, self._tables, self._fields))
             return tensors if list(map(_layout_of, tensors)) == self._layouts else []
-        return []
+        except (LookupError, AttributeError, RuntimeError):
+            return []
 
     @staticmethod
     def joined(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -165,11 +165,6 @@ class Verification:
                 return True
         return False
 
-    def _valid_before(self) -> StepRecord | None:
-        if self._before is not None and self._is_outdated():
-            self._before = None
-        return self._before
-
     def _write(self) -> None:
         now = self._log.unfinished = self._now
         now.quarantine_lines, now.rollback_lines = len(self._quarantine.records), len(self._rollback_log.records)
@@ -237,13 +232,15 @@ class Verification:
             self._journal.record("warning", message, step=self._now.step)
 
     def _rate(self) -> float:
-        rates = (group.get("lr") for handler in self._tracked.optimizers for group in handler.target.param_groups)
+        rates = [group.get("lr") for handler in self._tracked.optimizers for group in handler.target.param_groups]
         known = [float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True)]
         return math.fsum(known) if known else math.nan
 
     def _difference(self, *names: str) -> str:
         """Returns the first of these numbers that was finite both times, and is not what it was."""
-        if (before := self._valid_before()) is None:
+        if self._before is not None and self._is_outdated():
+            self._before = None
+        if (before := self._before) is None:
             return ""
         pairs = ((name, getattr(before, name), getattr(self._now, name)) for name in names)
         return next((name for name, old, new in pairs if math.isfinite(old + new) and old != new), "")

@@ -18,17 +18,23 @@ _PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
 _NUMPY: Any = np.random.random.__self__  # type: ignore[attr-defined]
 
 
-def _memory_of(value: Any) -> bytes:
-    return ctypes.string_at(id(value) + _HEADER, type(value).__basicsize__ - _HEADER)
+def _view_of(value: Any) -> memoryview:
+    """The caller must keep the object alive."""
+    size = type(value).__basicsize__ - _HEADER if sys.implementation.name == "cpython" else 0
+    return memoryview((ctypes.c_char * size).from_address(id(value) + _HEADER))
+
+
+_BITS = _NUMPY._bit_generator
+_OF_PYTHON, _OF_NUMPY, _OF_BITS = map(_view_of, (_PYTHON, _NUMPY, _BITS))
 
 
 def _python_memory() -> Any:
-    return _memory_of(_PYTHON), _PYTHON.gauss_next
+    return _OF_PYTHON.tobytes(), _PYTHON.gauss_next
 
 
 def _numpy_memory() -> Any:
-    bits = _NUMPY._bit_generator
-    return (_memory_of(_NUMPY), _memory_of(bits)) if type(bits) is np.random.MT19937 else object()
+    is_usual = _NUMPY._bit_generator is _BITS and type(_BITS) is np.random.MT19937
+    return (_OF_NUMPY.tobytes(), _OF_BITS.tobytes()) if is_usual else object()
 
 
 class CachedState:

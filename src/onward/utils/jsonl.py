@@ -20,6 +20,7 @@ Record = dict[str, Any]
 _BACKLOG = 100_000
 _BLOCK = 1 << 16
 LONGEST_LINE = 1 << 24
+_encode = json.JSONEncoder(default=str, skipkeys=True).encode
 
 
 def number(value: float) -> float | str:
@@ -98,7 +99,7 @@ class AppendLog:
             self._written_of_first = 0
         descriptor = self._descriptor = self._descriptor or self._open()
         for record in list(self._backlog):
-            line = json.dumps(record, default=str, skipkeys=True).encode() + b"\n"
+            line = _encode(record).encode() + b"\n"
             while self._written_of_first < len(line):
                 self._written_of_first += os.write(descriptor, line[self._written_of_first :])
             self._written_of_first = 0

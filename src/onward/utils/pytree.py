@@ -19,6 +19,7 @@ Route = tuple[Any, ...]
 ATOMS: frozenset[type] = frozenset({int, float, str, bool, bytes, type(None)})
 SCALARS: tuple[type, ...] = (*ATOMS, complex, bytearray, range, PurePath, np.generic, torch.dtype, torch.device)
 """The types that hold one value and that a checkpoint can store."""
+_LEAVES, _SEQUENCES = ATOMS | {torch.Tensor, np.ndarray}, (list, tuple, deque)
 
 
 def _is_record(value: Any) -> bool:
@@ -31,7 +32,9 @@ class _Field(str):
 
 def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """Returns a container's keys and items, or None for a leaf. Every walk in this module goes by it."""
-    if isinstance(value, list | tuple | deque):
+    if type(value) in _LEAVES:
+        return None
+    if isinstance(value, _SEQUENCES):
         return enumerate(value)
     if isinstance(value, Mapping):
         return value.items()
@@ -136,6 +139,8 @@ def clone(value: Any) -> Any:
     """Returns a copy that later training cannot alter. Objects that are not data are shared."""
     if type(value) in ATOMS:
         return value
+    if type(value) is torch.Tensor and not value.requires_grad:
+        return value.clone()
     if isinstance(value, torch.Tensor):
         copied = map_plain(lambda plain: plain.detach().clone(), value)
         return copied.requires_grad_() if value.is_leaf and value.requires_grad else copied
