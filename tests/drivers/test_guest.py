@@ -1,5 +1,6 @@
 """Onward leaves the program's logging, hooks, signal handlers and process groups as it found them."""
 
+import functools
 import gc
 import logging
 import os
@@ -29,7 +30,13 @@ def _silenced():
 
 
 @pytest.mark.parametrize(
-    ("set_up", "prefixes"), [(_nothing, ["onward: "]), (logging.basicConfig, ["WARNING:onward:"]), (_silenced, [])]
+    ("set_up", "prefixes"),
+    [
+        (_nothing, ["onward: "]),
+        (logging.basicConfig, ["WARNING:onward:"]),
+        (functools.partial(logging.basicConfig, format="%(levelname)s %(message)s"), ["WARNING onward: "]),
+        (_silenced, []),
+    ],
 )
 def test_a_message_is_shown_once_as_the_program_has_set_logging_up(tmp_path, set_up, prefixes):
     lines = Forked(_with_a_recovery, tmp_path, set_up).ok().err.splitlines()

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import onward
 from onward.channel.heartbeat import Activity, HeartbeatReading, TrainerInfo
-from onward.supervisor.output import Screen
+from onward.supervisor.output import Screen, shortened
 from onward.supervisor.restart_policy import RestartPolicy, classify
 from onward.supervisor.timeouts import HangWatch, LeakWatch, stopping_margin
 from onward.utils.memory import Memory
@@ -182,3 +183,9 @@ def test_the_log_holds_what_the_terminal_is_left_showing_however_it_is_read(cuts
     kept = b"".join(screen.feed(data[a:b]) for a, b in itertools.pairwise(edges)) + screen.rest()
     assert [line for line in kept.splitlines() if not line.startswith(b"bar")] == [b"a", b"message", b"9%", b"end"]
     assert cuts or b"bar" not in kept
+
+
+def test_a_stack_on_the_terminal_has_onwards_frames_only_where_a_thread_stands():
+    own, users = f'  File "{onward.__file__}", line 1 in f', '  File "/home/train.py", line 9 in <module>'
+    stacks = ["Thread 1:", own, own, "", "Current thread 2:", users, own, users, "", "Extension modules: numpy"]
+    assert shortened("\n".join(stacks)).splitlines() == ["Thread 1:", own, "", "Current thread 2:", users, users]

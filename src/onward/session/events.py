@@ -50,7 +50,7 @@ def record_resume(
     run, step, epoch = RunState.of(stored), stored.manifest.step, stored.manifest.epoch
     records.quarantine.adopt(run.unwritten.get("quarantine", ()))
     records.rollback_log.adopt(run.unwritten.get("course", ()))
-    message = f"Resuming {records.folder.path} at step {step:,}, epoch {epoch:,}."
+    message = f"Resuming {shown(records.folder.path)} at step {step:,}, epoch {epoch:,}."
     if stored.manifest.reason == "end":
         message += " A loop ended there, and trains on only if its count has been raised."
     facts: dict[str, Any] = {"path": str(stored.checkpoint.path), "config": settings.config}

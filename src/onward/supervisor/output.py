@@ -13,12 +13,25 @@ from pathlib import Path
 
 from onward.utils import log as messages
 from onward.utils import urls
+from onward.utils.origins import is_runtime
 
 LOG_BYTES = 8 << 20
 _TAIL_BYTES = 1 << 20
+_FRAME = '  File "'
 _ESCAPE = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
 _CONTROL = re.compile(rb"(\r?\n|\r|%s)" % _ESCAPE.pattern)
 _UNFINISHED = re.compile(rb"(\r|\x1b(\[[0-?]{0,32})?)\Z")
+
+
+def shortened(stacks: str) -> str:
+    """Leaves out the list of extension modules, and Onward's own frames unless a thread stands in one."""
+    lines = re.sub(r"\s*Extension modules: .*", "", stacks).splitlines()
+    kept = (
+        line
+        for above, line in zip(["", *lines], lines, strict=False)
+        if not (above.startswith(_FRAME) and is_runtime(line.removeprefix(_FRAME)))
+    )
+    return "\n".join(kept)
 
 
 class Screen:

@@ -22,6 +22,7 @@ from onward.supervisor.fork_server import Forked, ForkServer
 from onward.supervisor.monitor import OTHERS, STOPS, Monitor
 from onward.supervisor.notify import Notifier
 from onward.supervisor.options import Options
+from onward.supervisor.output import shortened
 from onward.supervisor.restart_policy import Exit, RestartPolicy, classify
 from onward.supervisor.run_dir import RunDir
 from onward.utils import units
@@ -175,7 +176,7 @@ class _Supervisor:
             ending = Exit("halted", 3) if event["event"] == "halted" else Exit("failed", 1)
         stacks = child.stacks()
         if stacks and ending.kind == "crashed":
-            write_stderr("\n" + units.printable(re.sub(r"\s*Extension modules: .*", "", stacks)) + "\n")
+            write_stderr("\n" + units.printable(shortened(stacks)) + "\n")
             run_dir.log.write(stacks.encode() + b"\n")
         _, fatal, printed = output.rpartition("Fatal Python error")
         return ending, stacks or (fatal + printed)[:30_000] * bool(fatal)

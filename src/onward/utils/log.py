@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import sys
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
@@ -43,13 +44,18 @@ def write_stderr(text: str) -> None:
         _write(text)
 
 
+def _programs_own(level: int) -> list[logging.Handler]:
+    """Returns the program's handlers that put a message on the terminal."""
+    handlers = logger.handlers + logging.root.handlers * logger.propagate
+    streams = sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__
+    return [one for one in handlers if getattr(one, "stream", ()) in streams and one.level <= level]
+
+
 class _Terminal(logging.Handler):
-    """Shows each message, unless a handler of the program's own already puts it on the terminal."""
+    """Shows each message, unless a handler of the program's own does."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        handlers = logger.handlers + logging.root.handlers * logger.propagate
-        streams = [one.stream for one in handlers if hasattr(one, "stream") and one.level <= record.levelno]
-        if not any(stream in (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__) for stream in streams):
+        if not _programs_own(record.levelno):
             write_stderr(f"{'onward: ' * (record.name == logger.name)}{record.getMessage()}\n")
 
 
@@ -59,4 +65,6 @@ logger.setLevel(logger.level or logging.INFO)
 
 def say(message: str, level: int = logging.WARNING) -> None:
     """Logs one message, with its control characters spelt out."""
-    logger.log(level, "%s", units.as_message(urls.redact(message)))
+    formats = (str(getattr(one.formatter, "_fmt", "")) for one in _programs_own(level))
+    is_unnamed = any(not re.search(r"\bname\b", one) for one in formats)
+    logger.log(level, "onward: %s" if is_unnamed else "%s", units.as_message(urls.redact(message)))
