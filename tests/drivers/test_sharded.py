@@ -113,6 +113,21 @@ def _fine_tune(sharding, lora, mirror):
     whole = sharded_on_cpu.whole_weights(trainer.model_wrapped)
     if os.environ["RANK"] == "0":
         torch.save(whole, "whole.pt")
+    return trainer
+
+
+def _saves_with_no_room_for_one_shard():
+    trainer, real, say, full = _fine_tune("zero3", False, None), torch.save, outputs.say, [os.environ["RANK"] == "1"]
+    torch.save = lambda state, path, **options: real(state, "/dev/full" if any(full) else path, **options)
+    outputs.say = lambda text: (say(text), full.clear())
+    trainer.save_model("final")
+
+
+@_needs
+def test_the_last_save_of_shards_that_are_not_gathered_waits_for_room(scripts):
+    assert "no room for the model's shards" in scripts.call(_saves_with_no_room_for_one_shard, ranks=2).ok().err
+    assert Path("final/latest").read_text() == "global_step3"
+    assert [one.stat().st_size > 0 for one in Path("final").glob("*/*_states.pt")] == [True] * 4
 
 
 def _logits(model):

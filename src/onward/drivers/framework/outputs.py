@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.channel.heartbeat import Activity
+from onward.distributed.comm import Communicator
 from onward.drivers.framework.driver import AttachedDriver
 from onward.errors import Halt, Stopped, one_line
 from onward.session.session import Session
@@ -46,10 +47,11 @@ def attempt(write: Callable[[], Any], what: str, driver: AttachedDriver | None) 
 
 
 def insist(
-    write: Callable[[], Any], what: str, patience: float, session: Session[Any] | None = None, *, together: bool = False
-) -> Any:
+    write: Callable[[], Any], what: str, patience: float, session: Session[Any] | None = None,
+    together: Communicator | None = None,
+) -> Any:  # fmt: skip
     """Writes something that the script needs, and waits up to `patience` seconds for room, alone or `together`."""
-    deadline, agree = None, session.ranks.comm.all_reduce_max if session and together else list
+    deadline, agree = None, together.all_reduce_max if together else list
     while True:
         try:
             return write()

@@ -67,7 +67,8 @@ class ModelFiles:
 
         call = functools.partial(write_together, alone, session.ranks.comm, strategy.model) if self._joint else alone
         if self._needed:
-            outputs.insist(call, str(path), session.settings.policy.disk_wait, session, together=self._joint)
+            together = session.ranks.comm if self._joint else None
+            outputs.insist(call, str(path), session.settings.policy.disk_wait, session, together)
         elif not outputs.attempt(call, str(path), self._driver):
             with suppress(OSError):
                 strategy.remove_checkpoint(path) if self._joint else os.unlink(path)

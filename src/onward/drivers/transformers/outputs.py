@@ -6,11 +6,13 @@ import functools
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import transformers.trainer
 
+from onward.distributed.comm import Communicator
 from onward.drivers.framework import outputs
 from onward.drivers.framework.driver import AttachedDriver
 from onward.drivers.framework.joint_writes import write_together
@@ -40,12 +42,12 @@ def protect_checkpoints(trainer: Any, driver: AttachedDriver, patches: Patches) 
         def write(writer: Callable[..., Any], *given: Any, **named: Any) -> None:
             nonlocal whole
             call = functools.partial(writer, *given, **named)
-            if together := getattr(writer, "__name__", "") in joint:
-                call = functools.partial(write_together, call, session.ranks.comm, trainer.model_wrapped)
-                whole = not session.ranks.comm.any(not whole)
+            if together := session.ranks.comm if getattr(writer, "__name__", "") in joint else None:
+                call = functools.partial(write_together, call, together, trainer.model_wrapped)
+                whole = not together.any(not whole)
             if needed:
                 patience = session.settings.policy.disk_wait
-                outputs.insist(call, f"the best model, {folder}", patience, session, together=together)
+                outputs.insist(call, f"the best model, {folder}", patience, session, together)
             elif whole:
                 whole = outputs.attempt(call, str(folder), driver) and whole
 
@@ -103,6 +105,9 @@ def protect_result(trainer: Any, patience: float) -> None:
     """Makes the script's `save_model` wait for room. It lasts as long as the trainer."""
     if "_save" not in vars(trainer):
         vars(trainer)["_save"] = functools.partial(_save_result, trainer, patience)
+    engine = trainer.model_wrapped  # under ZeRO 3 that does not gather, `save_model` writes the engine's checkpoint
+    if trainer.is_deepspeed_enabled and "save_checkpoint" not in vars(engine):
+        vars(engine)["save_checkpoint"] = functools.partial(_save_shards, engine, patience)
 
 
 def _save_result(trainer: Any, patience: float, output_dir: str | None = None, *given: Any, **named: Any) -> None:
@@ -110,6 +115,17 @@ def _save_result(trainer: Any, patience: float, output_dir: str | None = None, *
     outputs.insist(save, f"the model in {output_dir or trainer.args.output_dir}", patience)
 
 
+def _save_shards(engine: Any, patience: float, *given: Any, **named: Any) -> bool:
+    """DeepSpeed needs all ranks to call it, so they can vote."""
+    with closing(Communicator()) as comm, Patches() as patches:
+        patches.set(engine, "save_checkpoint", type(engine).save_checkpoint.__get__(engine))
+        write = functools.partial(write_together, lambda: engine.save_checkpoint(*given, **named), comm, engine)
+        outputs.insist(write, "the model's shards", patience, together=comm)
+    return True
+
+
 def unprotect_result(trainer: Any) -> None:
+    if getattr(getattr(trainer.model_wrapped, "save_checkpoint", None), "func", None) is _save_shards:
+        del vars(trainer.model_wrapped)["save_checkpoint"]
     if getattr(vars(trainer).get("_save"), "func", None) is _save_result:
         del trainer._save
