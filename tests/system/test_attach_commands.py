@@ -59,7 +59,7 @@ def test_however_it_is_started_a_killed_script_ends_with_its_own_bits(command):
 def test_a_script_with_no_seed_and_no_folder_resumes_exactly_and_is_told_how_to_go_on():
     said = shell("onward run --every 2 -- python train.py lightning", DIE_AT="10", UNSEEDED="1").stderr
     (folder,) = Path("runs").glob("train-*")
-    assert f"onward run --dir {folder.absolute()} -- python train.py lightning" in said
+    assert f"checkpoints go to {folder}. To resume it, give that as --dir." in said
     found = status(folder)
     assert (found["state"], found["step"], found["restarts"], found["exact"]) == ("finished", 36, 1, True)
     assert found["verified_steps"]
