@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from processes import Forked
 from torch import nn
 from torch.utils.data import DataLoader
 from training import Crash, crash_at, events, quarantined, status
@@ -58,8 +59,7 @@ def _keys(value, path=""):
 
 @pytest.mark.parametrize("name", ["checkpoints/*4/manifest.json", "checkpoints/*4/state.json", "quarantine.jsonl"])
 def test_the_keys_that_are_written_are_those_of_the_stored_folder(tmp_path, name):
-    with pytest.raises(Crash):
-        script(tmp_path, stop=5)
+    assert Crash.__name__ in Forked(script, tmp_path, stop=5).wait().err  # a process with no files on record
     written, stored = (
         next(folder.glob(name)).read_text() for folder in (tmp_path, FOLDERS / str(checkpoint_index.FORMAT))
     )
