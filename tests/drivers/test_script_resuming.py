@@ -440,3 +440,19 @@ def test_a_restart_goes_no_further_back_than_the_scripts_own_checkpoint(scripts)
     outcome = Script(scripts, text).start(every="auto").ok()
     assert [one["step"] for one in outcome.events("saved")] == [0, 6, 10]
     assert outcome.events("saved")[1]["total_steps"] == 10
+
+
+def test_a_layers_attribute_that_is_named_like_deepspeeds_comes_back(scripts):
+    text = """
+        class Net(nn.Linear):
+            def forward(self, x):
+                self.ds_seen = getattr(self, "ds_seen", 0) + 1
+                return super().forward(x)[:, 0] / self.ds_seen
+
+        optimizer = torch.optim.SGD((model := Net(4, 1)).parameters(), 0.1)
+        for step in range(8):
+            update(model, optimizer, (torch.randn(4, 4), torch.randn(4)))
+        report(model)
+    """
+    outcome = (script := Script(scripts, text)).through({6: "kill"})
+    assert outcome.result == script.alone().result and outcome.is_exact()

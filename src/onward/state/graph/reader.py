@@ -277,7 +277,8 @@ class Reader:
         if issubclass(kind, Optimizer):  # a scheduler wraps `step`
             names = [name for name in names if name != "step" or not callable(table[name])]
         if id(value) in self.owned or _is_sharded_in_place(kind):  # type: ignore[arg-type]
-            hidden = "_" if _is_torchs(kind) else ("_optimizer_", *_OF_DEEPSPEED)  # type: ignore[arg-type]
+            of_zero = _OF_DEEPSPEED if _OF_DEEPSPEED[1] in table_of(value) else ()
+            hidden = "_" if _is_torchs(kind) else ("_optimizer_", *of_zero)  # type: ignore[arg-type]
             own = _OF_AN_OPTIMIZER if issubclass(kind, Optimizer) else _OF_A_LAYER | {_GRADIENT, _LEARNT}
             names = [name for name in names if name not in own and not name.startswith(hidden)]
         elif (only := _ONLY.get(f"{package_of(kind)}.{kind.__name__}")) is not None:
