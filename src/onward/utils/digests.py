@@ -122,7 +122,7 @@ def on_its_device(tensor: torch.Tensor | None) -> str:
 def _sample_of(tensor: torch.Tensor) -> bytes:
     tensor = tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
     word, stride = _WORDS.get(size := tensor.element_size()), tensor.numel() // _SAMPLED | 1
-    if word and tensor.is_contiguous() and (address := tensor.data_ptr()):  # in a step, NumPy takes five times as long
+    if word and tensor.is_contiguous() and (address := tensor.data_ptr()):  # DLPack costs more than the copy
         return memoryview(_ANY_MEMORY.from_address(address)).cast("B")[: tensor.nbytes].cast(word)[::stride].tobytes()
     integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(size, tensor.dtype)  # NumPy lacks most narrow types
     return as_array(tensor.detach().view(integers)).flat[::stride].tobytes()

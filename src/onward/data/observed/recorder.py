@@ -266,8 +266,9 @@ class EpochRecorder:
     @property
     def has_shortcut(self) -> bool:
         """Whether the replay that was last prepared can leave batches out, so that a thorough one may do better."""
-        jumps = self.tap.waypoints and self.tap.waypoints.jumps if self.tap else self._states and self._states.skipped
-        return self.can_skip or bool(jumps)
+        if self._states is not None:
+            return self._states.skipped > 0
+        return self.can_skip or bool(self.tap and self.tap.waypoints and self.tap.waypoints.jumps)
 
     def doubt(self) -> str:
         """Returns why even a replay that matches may not be exact, if there is a reason."""

@@ -42,13 +42,14 @@ class LoaderStates:
         self._found: deque[tuple[int, Any]] = deque()
         self.skipped = 0
         """How many batches a replay leaves out."""
-        if stored is not None and stored["workers"] == loader.num_workers:
+        stored = stored if stored is not None and stored["workers"] == loader.num_workers else None
+        if stored is not None:
             loader.load_state_dict({})
             loader.next_iter_state = revive(stored["opening"])  # the script may have loaded a later one this time
         self._opening = pytree.clone(loader.next_iter_state)
-        if jumps and stored is not None and stored["waypoint"] and stored["workers"] == loader.num_workers:
+        if jumps and stored is not None and stored["waypoint"]:
             self._found.append(revive(tuple(stored["waypoint"])))
-            self.skipped, loader.next_iter_state = revive(stored["waypoint"])
+            self.skipped, loader.next_iter_state = revive(stored["waypoint"])  # a copy that the dataset may change
         has_state = hasattr(loader.dataset, "load_state_dict") or not isinstance(loader.dataset, IterableDataset)
         if has_state and loader.in_order and not (loader.persistent_workers or loader._initial_iter_for_state_dict):
             vars(loader)["_get_iterator"] = self._start

@@ -129,7 +129,8 @@ class Turn:
             parameter.grad = None
         result.loss, left, self._left = 0.0 if loss is None else float(loss.detach().sum()), self._left - 1, -1
         run()
-        parameters = parameters or list(self._session.tracked.parameters().values())
+        if loss is None:  # the script has set the gradients itself
+            parameters = list(self._session.tracked.parameters().values())
         is_scaled = scaler is not None and scaler.is_enabled()
         result.norm, self._left = 0.0 if is_scaled else float(gradients.norm_of(parameters)), left
         if math.isnan(result.loss) if is_scaled else not math.isfinite(result.norm):

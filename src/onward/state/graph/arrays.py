@@ -127,7 +127,9 @@ def read(value: Any, *, copied: bool = False) -> Reading:
     if part.nbytes <= SMALL:
         return Reading(layout, (xxhash.xxh3_128_hexdigest(data := small_bytes(part)),), data)
     found = tuple(map(_digest, (whole := flat(part)).split(BLOCK)))
-    if (copy := _COPIES.get(found) if copied else None) is None and copied:
+    if not copied:
+        return Reading(layout, found)
+    if (copy := _COPIES.get(found)) is None:
         copy = _COPIES[found] = whole.to("cpu", copy=True)
     return Reading(layout, found, copy)
 

@@ -37,8 +37,8 @@ IGNORED: dict[int, Any] = {}
 _EXACT = (*CONTAINERS, Counter)
 _OF_A_LAYER = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"})
 _OF_AN_OPTIMIZER = frozenset({"state", "param_groups", "defaults", "_opt_called", "add_param_group"})
-_OF_DEEPSPEED = ("ds_", "_external_params")
-"""What ZeRO 3 notes on the script's layers. The second is keyed by ids, and each process fills it anew."""
+_ZEROS_TABLE = "_external_params"
+"""ZeRO 3 puts it on each of the script's layers. It is keyed by ids, and each process fills it anew."""
 _OF_A_LOADER = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator", "base_dataloader")
 _OF_A_PASS = ("_iterator", "_get_iterator", "next_iter_state", "_initial_iter")
 _ONLY = {
@@ -277,7 +277,7 @@ class Reader:
         if issubclass(kind, Optimizer):  # a scheduler wraps `step`
             names = [name for name in names if name != "step" or not callable(table[name])]
         if id(value) in self.owned or _is_sharded_in_place(kind):  # type: ignore[arg-type]
-            of_zero = _OF_DEEPSPEED if _OF_DEEPSPEED[1] in table_of(value) else ()
+            of_zero = ("ds_", _ZEROS_TABLE) if _ZEROS_TABLE in table_of(value) else ()
             hidden = "_" if _is_torchs(kind) else ("_optimizer_", *of_zero)  # type: ignore[arg-type]
             own = _OF_AN_OPTIMIZER if issubclass(kind, Optimizer) else _OF_A_LAYER | {_GRADIENT, _LEARNT}
             names = [name for name in names if name not in own and not name.startswith(hidden)]
