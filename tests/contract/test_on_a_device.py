@@ -18,6 +18,7 @@ NOISE = [2.0**-9, pytest.param(2.0**-22, marks=slow)]
 """As in bfloat16, and as in float32."""
 DRIVERS = {
     "run": Case("run", noise=0.0),
+    "run that reads its loss": Case("run", noise=0.0, options={"reads": True}),
     "run by hand": Case("run", noise=0.0, options={"by_hand": True}),
     "transformers": Case("transformers", noise=0.0, accumulate=2, rows=44),
     "transformers unfiltered": Case("transformers", noise=0.0, options={"logging_nan_inf_filter": False}),
@@ -42,13 +43,13 @@ def test_kills_and_passing_faults_change_no_bit(scripts, case):
     assert_exact()
 
 
-@every_driver("lightning")
+@every_driver("run", "lightning")
 def test_a_bad_sample_has_the_same_result_whether_it_is_seen_late_or_at_once(scripts, case):
     case = replace(case, rows=96, epochs=1, bad={_late_row(scripts, case): "nan"})
     late = scripts.result(case.attached(every=100))
     at_once = scripts.result(case.attached("other", every=1, output="other-out"))
     assert_equal(late, at_once)
-    is_late = case.options or case.framework == "lightning"
+    is_late = not case.options.get("reads") and (case.options or case.framework != "transformers")
     assert bool(is_late) == any("a loss, a gradient" in one["message"] for one in events("run", "rolled_back"))
     assert [one["index"] for one in events("run", "quarantined")] == list(case.bad)
     assert all(one.isfinite().all() for one in late.values() if isinstance(one, torch.Tensor))
@@ -71,15 +72,15 @@ def test_noise_gives_no_false_alarm_and_hides_no_lost_state(scripts, case, noise
     assert _causes()[-1] == "replay"
 
 
-@every_driver("run by hand", "transformers", "lightning")
-def test_a_healthy_step_adds_no_stall_but_for_the_loss_that_run_step_returns(scripts, case):
+@every_driver("run", "run that reads its loss", "run by hand", "transformers", "lightning")
+def test_a_healthy_step_adds_no_stall(scripts, case):
     def stalls(run):
         Path(".stalls").write_text("")
         run()
         counts = list(map(int, Path(".stalls").read_text().split()))
         return counts[-1] - counts[10]
 
-    own, quiet = 0 if case.options else 19, {"eval_steps": 99, "save_steps": 99, "logging_steps": 99}
+    own, quiet = 19 if case.options.get("reads") else 0, {"eval_steps": 99, "save_steps": 99, "logging_steps": 99}
     if case.framework != "run":  # the device is waited for before the script validates or saves
         quiet = quiet if case.framework == "transformers" else {"val_check_interval": 1.0, "log_every_n_steps": 99}
         case = replace(case, options=case.options | quiet)

@@ -215,7 +215,8 @@ def _own_loop(case):
                     trained(**batch)["loss"].backward()
                     optimizer.step()
                 else:
-                    run.step(lambda one: trained(**one)["loss"], batch)
+                    step = run.step(lambda one: trained(**one)["loss"], batch)
+                    run.log(loss=step.loss) if case.options.get("reads") else None
                 after_step(network, run.position.step + 1)
             schedule.step()
             history.append(float(averages.update()))

@@ -263,7 +263,7 @@ def _voting(rank, directory, trouble, kind="ddp", **options):
     with (
         mock.patch.object(comm.Communicator, "_all_reduce", autospec=True, side_effect=vote) as spy,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as gloo,
-        mock.patch("onward.session.session._LONG_STEP", 99),
+        mock.patch("onward.session.votes._LONG_STEP", 99),
         onward.Run(directory, {"model": model, "optimizer": optimizer}, every=100, **options) as run,
     ):
         for batch in run.steps(lambda _: torch.randn(4, 6), 16):

@@ -77,8 +77,9 @@ class Driver:
         for _ in range(count):
             assert self.session.safe_point()
             loaded = self.session.fetch(self.data)
-            with self.session.stepping(loaded):
-                self.session.step(self.executor, loaded[0].batch)
+            self.session.begin_step(loaded)
+            self.session.step(self.executor, loaded[0].batch)
+            self.session.body.end()
             self.session.advance(self.data)
 
 

@@ -187,16 +187,17 @@ class DataCursor(ABC):
     def take(self, group: int, step: int) -> list[LoadedBatch] | None:
         """Returns the batches of one step, or None if the pass is over."""
         self.step = step
-        taken = []
-        try:
-            for _ in range(group):
-                taken.append(self._next())
-        except StopIteration:
-            if not taken:
-                return None
-        finally:
-            self.context.replay = None
-        return [loaded for loaded in taken if loaded is not None]
+        taken: list[LoadedBatch] = []
+        for number in range(group):
+            try:
+                loaded = self._next()
+            except StopIteration:
+                return taken if number else None
+            finally:
+                self.context.replay = None
+            if loaded is not None:
+                taken.append(loaded)
+        return taken
 
     def _draws(self, *position: int) -> int:
         return rng.derive(self._seed, self.context.comm.rank, *position)

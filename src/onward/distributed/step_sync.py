@@ -65,6 +65,8 @@ def after_fetch(
     comm: Communicator, quarantine: Quarantine, halt: str, own: FetchFlags, by_hand: ManualFlags
 ) -> tuple[str, FetchFlags, ManualFlags]:
     """Shares what loading has set aside. Returns any rank's reason to halt, and the flags over all ranks."""
+    if comm.world == 1 and not (quarantine.news or halt):
+        return "", own, by_hand
     news, *flags = comm.all_reduce_max([bool(quarantine.news or halt), *own, *by_hand])
     halt = share_quarantine(comm, quarantine, halt) if news else ""
     return halt, FetchFlags(*flags[: len(own)]), ManualFlags(*flags[len(own) :])

@@ -77,7 +77,7 @@ class FaultInjector(SessionCallback):
         session, step, faults = self._session, self._session.position.step, self._plan.faults
         if step >= self._plan.steps:
             self._session.process.signals.received = signal.SIGTERM
-            session.vote_next()
+            session.votes.call_for_one()
         wanted = any(step == one.saved_at for one in faults) and step != session.checkpoints.safe_step
         due = wanted or any(one.step == step and one.fault in _IN_A_SAVE for one in faults)
         health = session.health
@@ -161,7 +161,7 @@ class FaultInjector(SessionCallback):
         self._seen["rates"] += [float(group["lr"]) for group in optimizer.param_groups if "lr" in group]
         guard = self._session.guard
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        if gradients and not (guard.was_called or guard.expects_calls) and self._take("nan"):
+        if gradients and not (guard.calls or guard.expects_calls) and self._take("nan"):
             gradients[0].mul_(math.nan)
         self._inject_in_step()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -20,7 +20,6 @@ from onward.guard.micro_batch import Chunk, MicroBatch, Split
 from onward.guard.recovery import StepContext
 from onward.guard.step import NOT_APPLIED, Guard, Step
 from onward.guard.undo import Undo
-from onward.rundir.rollback_log import ChunkLimit
 from onward.state import sharding
 from onward.state.tracked import Tracked
 from onward.utils import pytree
@@ -38,8 +37,6 @@ class FrameworkExecutor(StepExecutor):
 
     may_count_calls = ""
     """The trainer's class, if it has its own code for taking a micro-batch in."""
-    reads_loss = False
-    """Whether the framework waits for the device after each backward pass in any case."""
 
     def __init__(self, tracked: Tracked, parallel: Parallel, *, last: bool) -> None:
         self.optimizer, self.last = tracked.optimizers[0], last
@@ -166,9 +163,9 @@ class MicroBatchPasses(ForwardBackward):
         with collectives.local() if alone else nullcontext():
             return super().probe(chunks, backward=backward)
 
-    def _around_forward(self, *, together: bool) -> AbstractContextManager[Any]:
-        watches = together and self._ranks.parallel.survives_forward_error
-        return collectives.noticed(self._before_collective) if watches else nullcontext()
+    def _before_forward(self, around: ExitStack) -> None:
+        if self._ranks.parallel.survives_forward_error:
+            around.enter_context(collectives.noticed(self._before_collective))
 
     def _before_collective(self) -> None:
         """Votes before the script's own collective, which a rank that has failed would never join."""
@@ -204,9 +201,6 @@ class FrameworkGuard(Guard):
         if self.loaded is None:
             micro_batch.dropped_pieces.add("0")
         limit = self._records.rollback_log.limit_at(self._position[0])
-        # A scaler's ordinary overflow can be told from a fault only before the update.
-        waits = executor.reads_loss or executor.scaler is not None or limit != ChunkLimit()
-        passes.checks_late = self._health.late.allowed and not waits
         self._ctx = StepContext(passes, [micro_batch], False, *self._position, call, limit, own_batch=True)
         return self._ctx
 

@@ -47,11 +47,10 @@ class BatchUndo:
                 self._note(item, copies, depth + 1)
 
     def arrays_changed(self) -> bool:
-        return any(
-            _version(array) != version if copy is None else not pytree.same(array, copy)
-            for array, version, copy in self._arrays
-            if version is not None
-        )
+        for array, version, copy in self._arrays:
+            if version is not None and (_version(array) != version if copy is None else not pytree.same(array, copy)):
+                return True
+        return False
 
     def restore(self) -> None:
         for container, items in self._containers:

@@ -31,6 +31,8 @@ class StepExecutor:
     """Whether the update follows this batch."""
     spoil = False
     """Whether a drill wants the next loss to be NaN."""
+    waits = False
+    """Whether the pass is judged at once even on a device, as when the script waits for that in any case."""
 
     def compute(self, batch: Any, share: float, before_backward: BeforeBackward) -> Any:
         """Makes the forward and the backward pass, and sends the unscaled loss through `before_backward` in between.

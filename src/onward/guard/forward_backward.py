@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -48,8 +48,9 @@ class PassResult:
     loss: float = math.nan
     norm: float = math.nan
     norm_tensor: torch.Tensor | None = None
-    aux: list[Any] = field(default_factory=list)
-    weights: list[float] = field(default_factory=list)
+    aux: Sequence[Any] = ()
+    divisors: Sequence[float] = ()
+    """What each chunk's loss was divided by."""
     late: Readback | None = None
     """The loss, the norm and the buffers' check, if they have not been waited for."""
 
@@ -59,6 +60,7 @@ class _Pass:
     """What the chunks of one pass share."""
 
     result: PassResult
+    aux: list[Any]
     together: bool
     backward: bool
     factor: float
@@ -149,35 +151,41 @@ class ForwardBackward:
             idle = step_sync.chunk_count(comm, len(chunks)) - len(chunks)
             chunks, divisors = chunks + chunks[:1] * idle, divisors + [math.inf] * idle
         self._prepare_gradients(low_scale=low_scale)
-        result, scaler = PassResult(weights=[1 / divisor for divisor in divisors]), self.executor.scaler
+        aux: list[Any] = []
+        result, scaler = PassResult(aux=aux, divisors=divisors), self.executor.scaler
         factor = self._policy.min_scale / scaler.get_scale() if low_scale and scaler is not None else 1.0
-        one = _Pass(result, together, backward, factor)
+        one = _Pass(result, aux, together, backward, factor)
         for number, (chunk, divisor) in enumerate(zip(chunks, divisors, strict=True), 1):
             last = number == len(chunks)
             weightless = divisor == math.inf and (probing or one.total is not None or not last)  # its mean may be 0/0
-            result.aux.append(None)
+            aux.append(None)
             if not together and (weightless or result.fault):
                 continue
             self._heartbeat.beat()
-            with parallel.probe_round() if probing else parallel.forward(last=last):
-                if not self._compute(one, chunk.batch, divisor, last=last):
-                    return PassResult(result.fault or ON_ANOTHER_RANK), None
+            if comm.world == 1:
+                goes_on = self._compute(one, chunk.batch, divisor, last=last)
+            else:
+                with parallel.probe_round() if probing else parallel.forward(last=last):
+                    goes_on = self._compute(one, chunk.batch, divisor, last=last)
+            if not goes_on:
+                return PassResult(result.fault or ON_ANOTHER_RANK), None
         return result, one.total
 
     def _prepare_gradients(self, *, low_scale: bool) -> None:
         self.executor.zero_grad()
 
-    def _around_forward(self, *, together: bool) -> AbstractContextManager[Any]:
-        return nullcontext()
+    def _before_forward(self, around: ExitStack) -> None:
+        """Is called if several ranks make the pass together. They leave `around` before the backward pass."""
 
     def _compute(self, one: _Pass, batch: Any, divisor: float, *, last: bool) -> bool:
         """Adds one chunk's gradients. Returns False if the ranks have agreed to give the pass up."""
         executor, parallel, result, reached = self.executor, self._ranks.parallel, one.result, False
-        votes = one.together and (last or parallel.sharded)
+        votes, around = one.together and (last or parallel.sharded), ExitStack() if one.together else None
 
         def before_backward(loss: torch.Tensor) -> torch.Tensor:
             nonlocal reached
-            around.close()
+            if around is not None:
+                around.close()
             first, reached = not reached, True
             if executor.spoil:
                 executor.spoil, loss = False, loss * math.nan
@@ -187,15 +195,17 @@ class ForwardBackward:
             one.total = loss.detach() if one.total is None else one.total + loss.detach()
             if not one.backward:
                 raise Abandoned
-            if last and self.through_gradients:
+            if around is not None and last and self.through_gradients:
                 around.enter_context(self._verdict_in_gradient(one.total))
             return loss if one.factor == 1 else loss.float() * one.factor
 
         try:
-            with ExitStack() as around:
-                if result.fault is None:
-                    around.enter_context(self._around_forward(together=one.together))
-                    result.aux[-1] = executor.compute(batch, 1 / divisor or 1.0, before_backward)
+            if around is None:
+                one.aux[-1] = executor.compute(batch, 1 / divisor or 1.0, before_backward)
+            elif result.fault is None:
+                with around:
+                    self._before_forward(around)
+                    one.aux[-1] = executor.compute(batch, 1 / divisor or 1.0, before_backward)
         except Abandoned:
             return reached and not one.backward
         except Exception as error:
@@ -262,15 +272,15 @@ class ForwardBackward:
             shard[(0,) * shard.ndim].mul_(self._one_if_finite(sharding.local(loss)).to(shard))
         # The norm overflows before an optimizer's squares do, so it also catches gradients that are merely huge.
         norm = result.norm_tensor = self._norm(unscaled=not low_scale)
-        norm = norm.full_tensor() if sharding.is_distributed(norm) else norm  # type: ignore[attr-defined]
+        norm = norm if type(norm) is torch.Tensor else _whole(norm)
         if scaler is not None and low_scale:
             norm = (norm / self._policy.min_scale).square().sqrt()
-        loss = loss.full_tensor() if sharding.is_distributed(loss) else loss  # type: ignore[attr-defined]
+        loss = loss if type(loss) is torch.Tensor else _whole(loss)
         checks = [loss, norm]
         if (buffers := self._undo.magnitude(loss.device)) is not None:
             checks.append(buffers)
         if loss.is_cpu:
-            values = [check.item() for check in checks]
+            values = list(map(torch.Tensor.item, checks))
         else:
             together = torch.stack([check.reshape(()).to(loss.device, torch.float32) for check in checks])
             if self.checks_late and not low_scale:
@@ -284,6 +294,11 @@ class ForwardBackward:
             result.fault = Fault(FaultKind.NON_FINITE, flaw)
         elif not math.isfinite(result.norm):
             result.fault = Fault(FaultKind.NON_FINITE, f"gives {_a(result.norm)} gradient", in_gradient=True)
+
+
+def _whole(tensor: Any) -> torch.Tensor:
+    whole: torch.Tensor = tensor.full_tensor() if sharding.is_distributed(tensor) else tensor
+    return whole
 
 
 def _reaches_a_parameter(loss: torch.Tensor, parameters: list[torch.Tensor]) -> bool:

@@ -13,6 +13,7 @@ from onward.distributed.comm import Communicator
 from onward.policy import Policy
 from onward.rundir.records import Records
 from onward.rundir.rollback_log import Divergence, Rollback, streak
+from onward.state import devices
 
 _WHAT = "a loss, a gradient or a buffer was not finite"
 
@@ -22,6 +23,7 @@ class Readback:
 
     def __init__(self, values: torch.Tensor) -> None:
         self._values = values.detach().float().to("cpu", non_blocking=True)
+        self.on_read: Callable[[Any], None] | None = None
         self._copied = None if values.is_cpu else torch.Event(values.device)
         if self._copied is not None:
             self._copied.record(torch.accelerator.current_stream(values.device))
@@ -29,7 +31,10 @@ class Readback:
     def read(self) -> Any:
         if self._copied is not None:
             self._copied.synchronize()
-        return self._values.tolist()
+        values, on_read, self.on_read = self._values.tolist(), self.on_read, None
+        if on_read is not None:
+            on_read(values)
+        return values
 
 
 class LateChecks:
@@ -48,8 +53,12 @@ class LateChecks:
         self._on_loss, self._on_divergence = on_loss, on_divergence
         self._waiting: deque[tuple[int, int | None, Readback]] = deque()
         self._step, self._bad_step = 0, math.inf
+        self.loss = math.nan
+        """The latest that has been read."""
+        self.is_possible = bool(devices.holding_the_model())
+        """Whether any step may be checked late. It is the same on all ranks."""
         self.allowed = False
-        """Whether the present step may be checked late."""
+        """Whether the present one may."""
 
     def begin_step(self, step: int, *, wanted: bool) -> None:
         """After any fault the steps are waited for, for a while, so that many faults do not cost many replays."""
@@ -73,7 +82,10 @@ class LateChecks:
             if not all(map(math.isfinite, values := waiting.read())):
                 self._bad_step = min(self._bad_step, step)
             elif call is not None and self._bad_step == math.inf:
-                self._on_loss(step, call, values[0], [*values, math.nan][1])
+                self.loss, norm = [*values, math.nan][:2]
+                self._on_loss(step, call, self.loss, norm)
+                if not call:
+                    self._records.step_log.note_late(step, self.loss, norm)
         return self._bad_step < math.inf
 
     def settle(self) -> bool:

@@ -50,7 +50,10 @@ class StepContext:
     reproduction: Path | None = None
 
     def chunks(self) -> list[Chunk]:
-        return [chunk for micro_batch in self.micro_batches for chunk in micro_batch.chunks(self.limit)]
+        chunks = []
+        for micro_batch in self.micro_batches:
+            chunks += micro_batch.chunks(self.limit)
+        return chunks
 
     def drop(self, slot: str) -> None:
         number, is_sample, sample = slot.partition(":")
@@ -81,11 +84,8 @@ class Recovery:
         self._comm, self._parallel = ranks
         self._journal, self._quarantine, self._rollback_log = records.journal, records.quarantine, records.rollback_log
         self._transients: deque[int] = deque()
-        self._last_healthy: dict[int, list[Any]] = {}
-
-    def note_healthy(self, call: int, batch: Any) -> None:
-        """Keeps a batch that has passed, to compare with where the source has no other."""
-        self._last_healthy[call] = [batch]
+        self.last_healthy: dict[int, list[Any]] = {}
+        """For each call a batch that has passed, to compare with where the source has no other."""
 
     def prepare(self, ctx: StepContext) -> bool:
         """Repeats what an earlier attempt decided about this step. Returns whether the step should be tried."""
@@ -152,14 +152,12 @@ class Recovery:
             return True
         return self._examine(ctx, fault)
 
-    def passed(self, ctx: StepContext) -> None:
+    def passed(self, ctx: StepContext, first_fault: Fault) -> None:
         """Records how a step that had failed came to pass."""
-        if ctx.first_fault is None:
-            return
         if ctx.shrunk:
             self._remember_limit(ctx)
         elif not ctx.examined:
-            self._note_transient(ctx, ctx.first_fault)
+            self._note_transient(ctx, first_fault)
 
     def record_before_exit(self, ctx: StepContext, fault: Fault) -> None:
         """Records a smaller chunk size if this rank is about to die for lack of memory."""
@@ -242,7 +240,7 @@ class Recovery:
             return False
         finding = Finding(Verdict.UNEXPLAINED, fault)
         if self._parallel.can_probe:
-            sick_norm, healthy = health.loss_stats[ctx.call].sick_norm(), self._last_healthy.get(ctx.call, [])
+            sick_norm, healthy = health.loss_stats[ctx.call].sick_norm(), self.last_healthy.get(ctx.call, [])
             with self._parallel.probing():
                 examination = Diagnoser(ctx.passes, self._tracked, ctx.step, ctx.limit, sick_norm, healthy)
                 finding = examination.of(ctx.micro_batches)

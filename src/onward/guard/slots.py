@@ -16,6 +16,7 @@ Slot = tuple[Any, str]
 """A module's table of buffers or of parameters, and a name in it."""
 _LARGEST_PACKED = 1 << 16
 _layout_of = operator.attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
+_address_of, _shape_of = torch.Tensor.data_ptr, operator.attrgetter("shape")
 
 
 def held_by(slot: Slot) -> Any:
@@ -69,20 +70,28 @@ class Pack:
     def __init__(self, slots: Mapping[str, Slot], *, is_checked: bool) -> None:
         self._slots, self.is_checked = slots, is_checked
         self._tables, self._fields = zip(*slots.values(), strict=True)
-        self._layouts = [_layout_of(held_by(slot)) for slot in slots.values()]
+        tensors = list(map(held_by, slots.values()))
+        self._layouts = list(map(_layout_of, tensors))
+        self._take(tensors)
 
-    def read(self) -> list[torch.Tensor]:
-        """Returns the tensors, or none if one is no longer of the same kind."""
+    def _take(self, tensors: list[torch.Tensor]) -> None:
+        self.tensors, self._places = tensors, _places_of(tensors)
+        self._flat = [one.detach().view(-1) for one in tensors]
+
+    def refresh(self) -> bool:
+        """Follows the slots to their present tensors. Returns False if one is no longer of the same kind."""
         try:
             tensors: list[Any] = list(map(operator.getitem, self._tables, self._fields))
-            return tensors if list(map(_layout_of, tensors)) == self._layouts else []
+            if all(map(operator.is_, tensors, self.tensors)) and _places_of(tensors) == self._places:
+                return True
+            if fits := list(map(_layout_of, tensors)) == self._layouts and all(map(_fits_a_pack, tensors)):
+                self._take(tensors)
         except (LookupError, AttributeError, RuntimeError):
-            return []
+            return False
+        return fits
 
-    @staticmethod
-    def joined(tensors: list[torch.Tensor]) -> torch.Tensor:
-        flat: torch.Tensor = torch._utils._flatten_dense_tensors(tensors)
-        return flat if len(tensors) > 1 else flat.clone()
+    def joined(self) -> torch.Tensor:
+        return torch.cat(self._flat)
 
     def copies(self, tensors: list[torch.Tensor], joined: torch.Tensor) -> dict[str, SlotCopy]:
         shapes = [layout[1] for layout in self._layouts]
@@ -90,13 +99,22 @@ class Pack:
         return {name: SlotCopy(slot, tensor, [values.view(shape)]) for (name, slot), tensor, values, shape in each}
 
 
+def _places_of(tensors: list[torch.Tensor]) -> list[Any]:
+    """Returns what shows that a tensor has left its memory or reads it otherwise, as after `.data =` or `resize_`."""
+    return [*map(_address_of, tensors), *map(_shape_of, tensors), *map(torch.Tensor.is_contiguous, tensors)]
+
+
+def _fits_a_pack(one: Any) -> bool:
+    plain = type(one) in (torch.Tensor, torch.nn.Parameter) and one.layout == torch.strided
+    plain = plain and not (one.is_meta or one.is_quantized or one.is_nested or one.requires_grad)
+    return plain and 0 < one.nbytes <= _LARGEST_PACKED and one.is_contiguous() and one.untyped_storage().nbytes() > 0
+
+
 def packs_of(slots: Mapping[str, Slot], checked: Container[str]) -> tuple[list[Pack], dict[str, Slot]]:
     """Returns the packs, and the slots that fit none. Those that are `checked` must stay finite."""
     alike, loose = defaultdict[Any, dict[str, Slot]](dict), {}
     for name, slot in slots.items():
-        plain = type(one := held_by(slot)) in (torch.Tensor, torch.nn.Parameter) and one.layout == torch.strided
-        plain = plain and not (one.is_meta or one.is_quantized or one.is_nested or one.requires_grad)
-        if plain and 0 < one.nbytes <= _LARGEST_PACKED and one.untyped_storage().nbytes():
+        if _fits_a_pack(one := held_by(slot)):
             alike[one.device, one.dtype, name in checked and can_overflow(one)][name] = slot
         else:
             loose[name] = slot

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from contextlib import nullcontext
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from onward.guard.executor import StepExecutor
 from onward.guard.faults import ON_ANOTHER_RANK
 from onward.guard.forward_backward import ForwardBackward, PassResult, RanksOutOfStep, fault_of, uncompiled
 from onward.guard.health_monitor import HealthMonitor
+from onward.guard.late import Readback
 from onward.guard.micro_batch import Chunk, MicroBatch, Split, joined_aux
 from onward.guard.recovery import Recovery, StepContext
 from onward.guard.reproduction import Replay
@@ -32,7 +33,7 @@ from onward.guard.verification import Verification
 from onward.policy import Policy
 from onward.rundir.quarantine import SampleId
 from onward.rundir.records import Records
-from onward.rundir.rollback_log import ChunkLimit
+from onward.rundir.rollback_log import NO_LIMIT
 from onward.state import devices, sharding
 from onward.state.handlers.optimizer import OptimizerHandler
 from onward.state.tracked import Tracked
@@ -56,6 +57,7 @@ class Step(NamedTuple):
 
 
 NOT_APPLIED = Step(math.nan, None, math.nan, False)
+_members = operator.itemgetter("params")
 
 
 class Guard:
@@ -88,8 +90,12 @@ class Guard:
         """Whether a pass has been seen to change its batch in place, so that each batch is copied."""
         self._ordered: dict[str, tuple[list[int], list[torch.Tensor]]] = {}
         self._loaded_batches: list[LoadedBatch] = []
-        self._position, self._calls, self.grouped = (0, 0, 0), 0, False
+        self._position, self.grouped = (0, 0, 0), False
+        self.calls = 0
+        """How many times `step` has been called since `begin`."""
         self.latest: Step | None = None
+        self.late: Readback | None = None
+        """The numbers of the latest call, if they have not been waited for."""
         self.applied = False
         """Whether any call since `begin` was applied."""
         self.must_vote = False
@@ -105,18 +111,14 @@ class Guard:
 
     def begin(self, position: tuple[int, int, int], loaded_batches: list[LoadedBatch], *, grouped: bool) -> None:
         """Notes the step, epoch and batch number, and the batches that the loop's body is about to get."""
-        self._position, self._loaded_batches, self.grouped, self._calls = position, loaded_batches, grouped, 0
-        self._audits.begin_step(position[0])
+        self._position, self._loaded_batches, self.grouped, self.calls = position, loaded_batches, grouped, 0
+        if self._policy.audit:
+            self._audits.begin_step(position[0])
         self.applied = False
         for optimizer in self._tracked.optimizers:
             optimizer.spent = False
-        for device in () if self.loses_dropout else self._with_cudnn_dropout:
+        for device in self._with_cudnn_dropout if self._with_cudnn_dropout and not self.loses_dropout else ():
             torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)  # cuDNN then seeds itself from it
-
-    @property
-    def was_called(self) -> bool:
-        """Whether `step` has been called since `begin`."""
-        return self._calls > 0
 
     def whole_batch(self) -> list[tuple[DataCursor, SampleId]]:
         """Returns the last step's first batch, with its cursor."""
@@ -130,7 +132,7 @@ class Guard:
     def nan_inputs(self, step: int) -> list[tuple[DataCursor, SampleId]]:
         """Returns the few samples that hold a NaN, if that step was the last one and was made by hand."""
         found = []
-        for loaded in self._loaded_batches if step == self._position[0] and not self.was_called else ():
+        for loaded in self._loaded_batches if step == self._position[0] and not self.calls else ():
             if nan_trace.in_input(loaded.batch):
                 samples = loaded.samples() or []
                 labels = [loaded.sample_id(slot) for slot, sample in enumerate(samples) if nan_trace.in_input(sample)]
@@ -141,7 +143,7 @@ class Guard:
 
     def _parameters(self, optimizer: OptimizerHandler) -> list[torch.Tensor]:
         """Returns them in the model's order, as a plain loop has them, since the order decides the norm's last bits."""
-        sizes = [self._undo.generation, *(len(group["params"]) for group in optimizer.target.param_groups)]
+        sizes = [self._undo.generation, *map(len, map(_members, optimizer.target.param_groups))]
         if self._ordered.get(optimizer.name, (None,))[0] != sizes:
             places = {id(p): place for place, p in enumerate(self._tracked.parameters().values())}
             held = [parameter for group in optimizer.target.param_groups for parameter in group["params"]]
@@ -150,10 +152,12 @@ class Guard:
 
     def _micro_batches(self, batch: Any, split: Split | None) -> tuple[list[MicroBatch], bool]:
         loaded_batches = self._loaded_batches
-        own = next((loaded for loaded in loaded_batches if loaded.batch is batch), None)
-        if own is None and self.grouped and isinstance(batch, list) and len(batch) == len(loaded_batches):
+        for loaded in loaded_batches:
+            if loaded.batch is batch:
+                return [MicroBatch(0, batch, loaded, split)], False
+        if self.grouped and isinstance(batch, list) and len(batch) == len(loaded_batches):
             return [MicroBatch(n, one, loaded_batches[n], split) for n, one in enumerate(batch)], True
-        return [MicroBatch(0, batch, own or (None if self.grouped else loaded_batches[0]), split)], False
+        return [MicroBatch(0, batch, None if self.grouped else loaded_batches[0], split)], False
 
     def _passes_of(self, kind: type[ForwardBackward], executor: StepExecutor) -> ForwardBackward:
         parameters = self._parameters(executor.optimizer)
@@ -169,16 +173,20 @@ class Guard:
         if devices.is_capturing():
             raise UsageError("run.step reads the loss, so a CUDA graph cannot capture it. Capture a step made by hand.")
         optimizer, step = executor.optimizer, self._position[0]
-        call, self._calls = self._calls, self._calls + 1
+        call, self.calls = self.calls, self.calls + 1
         if self._undo.refresh():
             self._tracked.excuse_new_buffers()
         ctx = self._step_context(executor, batch, split, call)
+        # A scaler's ordinary overflow can be told from a fault only before the update.
+        waits = executor.waits or executor.scaler is not None or ctx.limit is not NO_LIMIT
+        ctx.passes.checks_late, self.late = self._health.late.allowed and not waits, None
         optimizer.spent, self._tracked.by_hand = True, False
-        if gradients.are_cleared_to_none(optimizer.target):
+        if optimizer.keeps_gradients is not False and gradients.are_cleared_to_none(optimizer.target):
             optimizer.keeps_gradients = False
         self._process.heartbeat.beat(Activity.STEPPING)
         comm, place = self._ranks.comm, self._ranks.comm.place
-        comm.place = f"{IN_A_STEP} in step {step:,}" + (f", call {call + 1}" if call else "")
+        if comm.world > 1:
+            comm.place = f"{IN_A_STEP} in step {step:,}" + (f", call {call + 1}" if call else "")
         try:
             if first := (kind := 0 if ctx.own_batch else call) not in self._audited:
                 self._audited.add(kind)
@@ -209,10 +217,10 @@ class Guard:
             chunks = ctx.chunks()
             if self._records.quarantine.has_entries_at(ctx.step) and comm.any(not chunks):
                 return NOT_APPLIED
-            with self._audits.timed() if repeating else nullcontext():
-                first = ctx.first_fault is None and twice is None and not repeating
-                again = repeating or ctx.first_fault is not None
-                result, flags = self._pass(ctx, chunks, first=first, again=again)
+            again = repeating or ctx.first_fault is not None
+            first = twice is None and not again
+            make = self._audits.timed()(self._pass) if repeating else self._pass
+            result, flags = make(ctx, chunks, first=first, again=again)
             fault = result.fault
             if (again and self._goes_back(ctx)) or (audited and not self._weights_rested(ctx)):
                 self._discard(passes)
@@ -231,9 +239,10 @@ class Guard:
                 twice, audited = _outcome(passes, result), False
                 self._discard(passes)
             else:
-                if ctx.call == 0:
+                if ctx.call == 0 and (verification.is_compared or not first):
                     verification.judge_pass(twice and (twice, _outcome(passes, result)))
-                self._recovery.passed(ctx)
+                if ctx.first_fault is not None:
+                    self._recovery.passed(ctx, ctx.first_fault)
                 return self._apply(ctx, chunks, result, spike=bool(flags.spike))
 
     def _confirmed(self, ctx: StepContext, result: PassResult) -> bool:
@@ -247,26 +256,25 @@ class Guard:
         self, ctx: StepContext, chunks: list[Chunk], *, first: bool, again: bool
     ) -> tuple[PassResult, step_sync.PassFlags]:
         """Makes a pass, and returns the ranks' verdict. If the gradients carry that, only a failure is voted on."""
+        if self._ranks.comm.world == 1:
+            result = self._run_again(ctx, chunks) if again else ctx.passes.run(chunks)
+            return result, self._flags_of(ctx, result, shared=False)
         passes, kind = ctx.passes, (ctx.call, ctx.passes.executor.optimizer.name)
         acts_on_spikes = self._policy.spikes in ("skip", "rollback")
-        parallel, several = self._ranks.parallel, self._ranks.comm.world > 1 and not ctx.own_batch
+        parallel, several = self._ranks.parallel, not ctx.own_batch
         replicated = several and self._shares_gradients(passes)
         sharded = several and self._shares_norm(passes.parameters)
         usual = first and kind in self._reducing
-        unvoted = usual and (replicated or sharded) and not (self.must_vote or acts_on_spikes or parallel.finds_unused)
-        passes.uneven = ctx.grouped or ctx.limit != ChunkLimit() or self._records.quarantine.has_entries_at(ctx.step)
+        # A rank that does not wait for its device cannot read a verdict in the gradients.
+        votes = self.must_vote or acts_on_spikes or parallel.finds_unused or self._health.late.is_possible
+        unvoted = usual and (replicated or sharded) and not votes
+        passes.uneven = ctx.grouped or ctx.limit != NO_LIMIT or self._records.quarantine.has_entries_at(ctx.step)
         passes.through_gradients, passes.through_norm = usual and replicated, unvoted and sharded
         result = self._run_again(ctx, chunks) if again else passes.run(chunks)
         passes.through_gradients, passes.through_norm, fault = False, False, result.fault
         # Under FSDP2 only a vote can tell all ranks that one has no part in the norm.
         shared = (replicated and parallel.has_reduced) or (sharded and (unvoted or passes.own_shard() is not None))
-        own = step_sync.PassFlags(
-            failed=fault is not None,
-            failed_forward=fault is not None and not fault.in_gradient,
-            spike=fault is None and self._health.is_spike(ctx.call, result.loss),
-            differs=fault is None and ctx.call == 0 and self._verification.note_pass(result.loss, result.norm),
-            unshared=not shared,
-        )
+        own = self._flags_of(ctx, result, shared=shared)
         if unvoted and shared and math.isfinite(result.norm):
             if fault is not None:  # it came too late for the gradients, and the others are making the update
                 raise RanksOutOfStep(fault)
@@ -275,6 +283,12 @@ class Guard:
         if not flags.failed:
             (self._reducing.discard if flags.unshared else self._reducing.add)(kind)
         return result, flags if acts_on_spikes else flags._replace(spike=own.spike)
+
+    def _flags_of(self, ctx: StepContext, result: PassResult, *, shared: bool) -> step_sync.PassFlags:
+        if (fault := result.fault) is not None:
+            return step_sync.PassFlags(True, not fault.in_gradient, False, False, not shared)
+        differs = ctx.call == 0 and self._verification.note_pass(result.loss, result.norm)
+        return step_sync.PassFlags(False, False, self._health.is_spike(ctx.call, result.loss), differs, not shared)
 
     def _shares_gradients(self, passes: ForwardBackward) -> bool:
         parallel = self._ranks.parallel
@@ -292,7 +306,9 @@ class Guard:
         )
 
     def _is_audited(self, step: int) -> bool:
-        return self._audits.is_due(step) or step == self._health.integrity.replays(by_replicas=False)
+        return (bool(self._policy.audit) and self._audits.is_due(step)) or step == self._health.integrity.replays(
+            by_replicas=False
+        )
 
     def note_update(self, optimizer: OptimizerHandler) -> None:
         """Digests the weights if the next step is audited, to see whether they stay as they are until its update."""
@@ -338,14 +354,14 @@ class Guard:
         examine = functools.partial(self._examine_spike, ctx)
         if result.late is not None:
             self._health.late.add(result.late, ctx.call)
-            applied = True
+            self.late, applied = result.late, True
         else:
             applied = self._health.accepts(ctx.step, ctx.call, result.loss, result.norm, spike=spike, examine=examine)
         if applied:
             assert result.norm_tensor is not None
             ctx.passes.executor.apply(ctx.passes.parameters, result.norm_tensor, result.norm)
             torch.clear_autocast_cache()  # under an outer autocast block, the cast weights would go stale
-            self._recovery.note_healthy(ctx.call, chunks[0].batch)
+            self._recovery.last_healthy[ctx.call] = [chunks[0].batch]
             if not self.expects_calls:
                 self.note_update(ctx.passes.executor.optimizer)
         else:
@@ -405,7 +421,7 @@ class Guard:
         if len(chunks) == 1 and not ctx.grouped:
             return result.aux[0]
         by_micro_batch: list[Any] = [None] * len(ctx.micro_batches)
-        triples = zip(chunks, result.aux, result.weights, strict=False)
+        triples = zip(chunks, result.aux, (1 / one for one in result.divisors), strict=False)
         for micro_batch, found in itertools.groupby(triples, key=lambda triple: triple[0].micro_batch):
             if made := [triple for triple in found if triple[1] is not None]:
                 own_chunks, values, weights = map(list, zip(*made, strict=True))

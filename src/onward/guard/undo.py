@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from copy import copy as shallow_copy
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from onward.utils import digests
 
 _COPIED_IN_AN_AUDIT = 1 << 30
 """Beyond so many bytes, an audit takes a parameter's digest, which shows a change but cannot undo it."""
+_values_of = operator.methodcaller("values")
 
 
 class Undo:
@@ -37,6 +40,8 @@ class Undo:
         """Parameters that a pass has been seen to change."""
         self._objects = Changing(tracked.graph.reader)
         self._tables: list[Any] = []
+        self._holding: list[Any] = []
+        """Those of the tables that hold layers and parameters. A pass may replace a buffer."""
         self._layout: list[int] | None = None
         self._in_layout: list[Any] = []
         """What the layout's ids belong to, held so that nothing else can take one."""
@@ -76,10 +81,7 @@ class Undo:
         return changed
 
     def _read_layout(self) -> list[int]:
-        layout = []
-        for children, parameters, buffers in self._tables:
-            layout += [len(buffers), *map(id, children.values()), *map(id, parameters.values())]
-        return layout
+        return [*map(len, self._tables), *map(id, chain.from_iterable(map(_values_of, self._holding)))]
 
     def _find(self) -> None:
         tracked = self._tracked
@@ -87,31 +89,32 @@ class Undo:
             f"{one.name}.{key}".rstrip("."): layer for one in tracked.modules for key, layer in one.modules().items()
         }
         ordinary = [layer for layer in layers.values() if not isinstance(layer, torch.jit.ScriptModule)]
-        self._tables = [(layer._modules, layer._parameters, layer._buffers) for layer in ordinary]
+        self._holding = [table for layer in ordinary for table in (layer._modules, layer._parameters)]
+        self._tables = [*self._holding, *(layer._buffers for layer in ordinary)]
         self._lazy_layers = [layer for layer in ordinary if isinstance(layer, LazyModuleMixin)]
         self._buffers, self._parameters = _slots(layers, "_buffers"), _slots(layers, "_parameters")
         for name, handler in tracked.handlers.items():
             if handler.kind == "tensor":
                 slots = self._parameters if handler.target.requires_grad else self._buffers
                 slots[name] = {name: handler.target}, name
-        self._in_layout = [one for tables in self._tables for table in tables[:2] for one in table.values()]
+        self._in_layout = [one for table in self._holding for one in table.values()]
         self._layout, self.generation = self._read_layout(), self.generation + 1
 
-    def _read_packs(self) -> list[tuple[Pack, list[torch.Tensor]]]:
+    def _present_packs(self) -> list[Pack]:
         packed_for = self.generation, len(self._changing), len(self._tracked.excused)
-        found = [(pack, pack.read()) for pack in self._packs]
-        if packed_for == self._packed_for and all(tensors for _, tensors in found):
-            return found
-        slots = self._buffers | {name: self._parameters[name] for name in self._changing & self._parameters.keys()}
-        self._packs, self._loose = packs_of(slots, self._buffers.keys() - self._tracked.excused.keys())
-        self._packed_for = packed_for
-        return [(pack, pack.read()) for pack in self._packs]
+        if packed_for != self._packed_for or not all(map(Pack.refresh, self._packs)):
+            slots = self._buffers | {name: self._parameters[name] for name in self._changing & self._parameters.keys()}
+            self._packs, self._loose = packs_of(slots, self._buffers.keys() - self._tracked.excused.keys())
+            self._packed_for = packed_for
+        return self._packs
 
     def save(self) -> None:
-        self._packed = [(pack, tensors, pack.joined(tensors)) for pack, tensors in self._read_packs()]
-        self._copies = {name: SlotCopy.of(slot, self._copies.get(name)) for name, slot in self._loose.items()}
+        self._packed = [(pack, pack.tensors, pack.joined()) for pack in self._present_packs()]
+        if self._loose or self._copies:
+            self._copies = {name: SlotCopy.of(slot, self._copies.get(name)) for name, slot in self._loose.items()}
         self._audit, self.lost = None, []
-        self._lazy = [LazyLayer(layer) for layer in self._lazy_layers if "_initialize_hook" in vars(layer)]
+        if self._lazy_layers or self._lazy:
+            self._lazy = [LazyLayer(layer) for layer in self._lazy_layers if "_initialize_hook" in vars(layer)]
         self._object_copies = self._objects.copies()
 
     def restore(self) -> None:
@@ -170,8 +173,8 @@ class Undo:
                 yield from ((name, part) for part in parts_of(held_by(slot)) if can_overflow(part))
 
     def _values(self) -> list[torch.Tensor]:
-        packed = [pack.joined(tensors) for pack, tensors in self._read_packs() if pack.is_checked]
-        return packed + [part for _, part in self._checked(self._loose)]
+        packed = [pack.joined() for pack in self._present_packs() if pack.is_checked]
+        return packed + [part for _, part in self._checked(self._loose)] if self._loose else packed
 
     def magnitude(self, device: torch.device) -> torch.Tensor | None:
         """Returns one number that is finite if all the buffers are. It stays on the device."""
@@ -192,8 +195,8 @@ class Undo:
 
 
 def _magnitude(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-    norms = [one if one.device == device else one.to(device) for one in torch._foreach_norm(tensors, 1)]
-    return norms[0] if len(norms) == 1 else torch.stack(norms).sum()
+    norms = torch._foreach_norm(tensors, 1)
+    return norms[0].to(device) if len(norms) == 1 else torch.stack([one.to(device) for one in norms]).sum()
 
 
 def _slots(layers: dict[str, nn.Module], kind: str) -> dict[str, Slot]:

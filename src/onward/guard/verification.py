@@ -63,7 +63,8 @@ class Verification:
     ) -> None:
         self._log, self._rank = log, rank
         self._earlier: dict[int, StepRecord] = {}
-        self._at_once = False
+        self._at_once = self.is_compared = False
+        """The second is whether the present step is a replay, or the first that a resume would replay."""
         self._folder, self._first_rank, self._tracked, self._journal = folder, rank == 0, tracked, journal
         self._quarantine, self._rollback_log = decision_logs
         self._now = StepRecord(0, rank)
@@ -120,11 +121,6 @@ class Verification:
         self._probed = [trained[-1] for own in held if (trained := [one for one in own if one.requires_grad])]
         self._on_device = any(not one.is_cpu for one in self._probed)
 
-    @property
-    def is_compared(self) -> bool:
-        """Whether the present step is a replay, or the first that a resume would replay."""
-        return self._at_once or self._before is not None
-
     def compares(self, step: int) -> bool:
         return step in self._earlier
 
@@ -133,6 +129,7 @@ class Verification:
         samples = sampled[0] if len(sampled) == 1 else hash(tuple(sampled)) % 2**64
         self._now, self._at_once = StepRecord(step, self._rank, batch=samples), at_once
         self._before = self._earlier.pop(step, None)
+        self.is_compared = at_once or self._before is not None
         if self._before is None and self._matched:
             self._note_verified()
         if self._before is not None and self._before.batch != samples and not self._is_outdated(data_only=True):
@@ -172,12 +169,16 @@ class Verification:
             self._log.flush()
 
     def note_pass(self, loss: float, norm: float) -> bool:
-        """Takes the results of the step's first forward and backward pass. Returns whether they have changed."""
+        """Takes the results of the step's first forward and backward pass. Returns whether they have changed.
+
+        They are NaN if they have not been waited for.
+        """
         now = self._now
-        now.loss, now.norm, now.rate = loss, norm, self._rate()
-        if self.is_compared:
-            now.random = xxhash.xxh32_intdigest(torch.default_generator.get_state().numpy().data)
-            now.gradient = math.nan if self._on_device else sum(_probe(one.grad) for one in self._probed[:1])
+        now.loss, now.norm, now.rate, now.is_awaited = loss, norm, self._rate(), math.isnan(loss)
+        if not self.is_compared:
+            return False
+        now.random = xxhash.xxh32_intdigest(torch.default_generator.get_state().numpy().data)
+        now.gradient = math.nan if self._on_device else sum(_probe(one.grad) for one in self._probed[:1])
         return bool(self._difference("loss", "norm", "gradient"))
 
     def judge_pass(self, twice: tuple[Outcome, Outcome] | None) -> None:
@@ -207,13 +208,15 @@ class Verification:
             wanted = self.is_compared or (math.isnan(now.loss) and math.isnan(now.norm))
         if wanted and math.isnan(now.weights):
             now.weights = sum(map(_probe, self._probed))
-        if by_hand and not self._difference("loss"):
-            self._compare_rate()
-        if name := self._difference("loss", "norm", "weights"):
-            self._judge(name, None)
-        self._warn_of_no_rate()
+        if self._before is not None:
+            if by_hand and not self._difference("loss"):
+                self._compare_rate()
+            if name := self._difference("loss", "norm", "weights"):
+                self._judge(name, None)
+        if self._extended:
+            self._warn_of_no_rate()
         self._matched += self._before is not None
-        self._before, self._at_once = None, False
+        self._before, self._at_once, self.is_compared = None, False, False
         self._write()
 
     def note_result(self, *, applied: bool) -> None:
@@ -223,8 +226,8 @@ class Verification:
     def _warn_of_no_rate(self) -> None:
         """Warns if a schedule that ran out with the finished run stays at 0 in the steps that have been added."""
         self._steps_at_no_rate = self._steps_at_no_rate + 1 if self._now.rate == 0 else 0
-        self._extended = self._extended and self._steps_at_no_rate > 0
-        if self._extended and self._steps_at_no_rate == 2:
+        self._extended = self._steps_at_no_rate > 0
+        if self._steps_at_no_rate == 2:
             message = (
                 f"Step {self._now.step:,}: the learning rate is 0, as the schedule left it when the run finished, so "
                 "the added steps train nothing. Make the schedule as long as the run now is."
@@ -232,8 +235,11 @@ class Verification:
             self._journal.record("warning", message, step=self._now.step)
 
     def _rate(self) -> float:
-        rates = [group.get("lr") for handler in self._tracked.optimizers for group in handler.target.param_groups]
-        known = [float(rate) for rate in rates if rate is not None and getattr(rate, "is_cpu", True)]
+        known = []
+        for handler in self._tracked.optimizers:
+            for group in handler.target.param_groups:
+                if (rate := group.get("lr")) is not None and getattr(rate, "is_cpu", True):
+                    known.append(float(rate))
         return math.fsum(known) if known else math.nan
 
     def _difference(self, *names: str) -> str:

@@ -22,6 +22,9 @@ class ChunkLimit:
     """How many times the user's `split` is applied."""
 
 
+NO_LIMIT = ChunkLimit()
+
+
 @dataclass(frozen=True)
 class Divergence:
     """A reason to roll back."""
@@ -147,13 +150,14 @@ class RollbackLog:
         self.decision_log.add({"kind": "retry", "step": step, "number": len(self.decision_log.records)})
 
     def limit_at(self, step: int) -> ChunkLimit:
-        in_force = [limit for since, limit in self._limits if since <= step]
-        if not in_force:
-            return _NO_LIMIT
+        if not (self._limits and (in_force := [limit for since, limit in self._limits if since <= step])):
+            return NO_LIMIT
         sizes = [limit.samples for limit in in_force if limit.samples]
         return ChunkLimit(min(sizes, default=None), max(limit.halvings for limit in in_force))
 
     def steps_over(self, step: int) -> bool:
+        if not (self.skips or self.rollbacks):
+            return False
         if any(first <= step < end for first, end in self.skips):
             return True
         return any(one.first_skipped is not None and one.first_skipped <= step <= one.step for one in self.rollbacks)
@@ -161,6 +165,3 @@ class RollbackLog:
     def watches(self, step: int) -> bool:
         """Tells whether the weights are checked after every step, to find the one that spoils them."""
         return any(one.first_skipped is None and step <= one.step + _WATCH_AFTER for one in self.rollbacks)
-
-
-_NO_LIMIT = ChunkLimit()

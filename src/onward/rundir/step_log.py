@@ -80,6 +80,8 @@ class StepRecord:
     """Negative if they were probed straight after the update, and not at the end of the step."""
     on_device: int = 0
     """In the step after a checkpoint, a digest of what the devices hold of the batch, and of their random state."""
+    is_awaited: bool = False
+    """Whether the loss and the norm have yet to come from a device. It is not stored."""
 
     def fingerprint(self) -> bytes:
         return _RESULT.pack(*_result_of(self))
@@ -98,9 +100,10 @@ class StepLog:
 
     def __init__(self, folder: Folder, attempt: int, rank: int) -> None:
         self._folder, self._attempt, self._rank, self._count = folder, attempt, rank, 0
-        self._path: Path | None = None
-        self._descriptors: dict[Path, int] = {}
-        self._waiting = b""
+        self._path: str | None = None
+        self._descriptors: dict[str, int] = {}
+        self._waiting: list[bytes | StepRecord] = []
+        """A record that is awaited holds up those after it, since a file is in the order of steps."""
         self.unfinished: StepRecord | None = None
         """The present step, as far as it has got. It is written only if there is a flush before its end."""
         self._named: dict[int, bytearray] = {}
@@ -110,7 +113,7 @@ class StepLog:
         """Starts a file, which replaces all that is on record from that step on."""
         self.close()
         self._count += 1
-        self._path = self._folder.steps / f"{self._attempt:06d}-{self._count:03d}-from-{step}-rank-{self._rank}.bin"
+        self._path = f"{self._folder.steps}/{self._attempt:06d}-{self._count:03d}-from-{step}-rank-{self._rank}.bin"
 
     def earlier(self, step: int) -> dict[int, StepRecord]:
         """Returns the fingerprints that are on record from that step on, unless only the mirror has the latest."""
@@ -125,12 +128,14 @@ class StepLog:
         if self._path is not None:
             self._write(self._path, b"")
 
-    def _write(self, path: Path, data: bytes) -> None:
-        with suppress(OSError):
+    def _write(self, path: str, data: bytes) -> None:
+        try:
             if (descriptor := self._descriptors.get(path)) is None:
-                path.parent.mkdir(exist_ok=True)
+                self._folder.steps.mkdir(exist_ok=True)
                 descriptor = self._descriptors[path] = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
             os.write(descriptor, data)
+        except OSError:
+            return
 
     def note_indices(
         self, step: int, source: str, indices: Sequence[Any], name_of: Callable[[int], str] | None
@@ -148,26 +153,35 @@ class StepLog:
             }:
                 for index in new:
                     seen[index >> 3] |= 1 << (index & 7)
-                names = self._folder.steps / f"{self._attempt:06d}-rank-{self._rank}.names"
+                names = f"{self._folder.steps}/{self._attempt:06d}-rank-{self._rank}.names"
                 self._write(names, _record(NAMES, number, _packed(new)))
-        self._waiting += _record(INDICES, step, _SOURCE.pack(number) + packed.tobytes())
+        self._waiting.append(_record(INDICES, step, _SOURCE.pack(number) + packed.tobytes()))
         return True
 
     def note_labels(self, step: int, labels: list[Sample]) -> None:
-        self._waiting += _record(LABELS, step, _packed(labels))
+        self._waiting.append(_record(LABELS, step, _packed(labels)))
 
     def note_result(self, record: StepRecord) -> None:
-        self._waiting, self.unfinished = self._waiting + _record(RESULT, record.step, record.fingerprint()), None
+        self._waiting.append(record)
+        self.unfinished = None
 
-    def flush(self) -> None:
+    def note_late(self, step: int, loss: float, norm: float) -> None:
+        for one in (*self._waiting, self.unfinished):
+            if isinstance(one, StepRecord) and one.is_awaited and one.step == step:
+                one.loss, one.norm, one.is_awaited = loss, norm, False
+
+    def flush(self, *, awaited: bool = True) -> None:
+        """Writes the records, but those from an `awaited` one on only if told to."""
         if (record := self.unfinished) is not None:
-            self._waiting, self.unfinished = (
-                self._waiting + _record(UNFINISHED, record.step, record.fingerprint()),
-                None,
-            )
-        data, self._waiting = self._waiting, b""
-        if data and self._path is not None:
-            self._write(self._path, data)
+            self._waiting.append(_record(UNFINISHED, record.step, record.fingerprint()))
+        ready, self.unfinished = [], None
+        for one in self._waiting:
+            if isinstance(one, StepRecord) and one.is_awaited and not awaited:
+                break
+            ready.append(_record(RESULT, one.step, one.fingerprint()) if isinstance(one, StepRecord) else one)
+        del self._waiting[: len(ready)]
+        if ready and self._path is not None:
+            self._write(self._path, b"".join(ready))
 
     def close(self) -> None:
         self.flush()

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from onward.channel.heartbeat import Activity
@@ -23,7 +21,6 @@ from onward.rundir.journal import Journal
 from onward.session.callbacks import SessionCallback
 from onward.session.rehearsal import Rehearsal
 from onward.session.run_state import Position
-from onward.state import devices
 from onward.state.tracked import Tracked
 from onward.utils import digests
 
@@ -45,48 +42,70 @@ class Body:
         self._guard, self._health, self._verification = guard, health, verification
         self._rehearsal, self._callback = rehearsal, callback
         self._can_check_ids = not (compiled or guard.only_observes)
-        self._can_check_late = bool(devices.holding_the_model()) and not replaying
+        self._can_check_late = health.late.is_possible and not replaying
         self.is_open = self._in_guard = False
         self._loss: float | None = None
+        self._bounds: BoundsCheck | None = None
+        self._began, self._is_careful = 0.0, False
         self.updates = ManualUpdates(
             tracked, health.late, lambda: self.is_open and not (self._in_guard or guard.expects_calls)
         )
 
-    @contextmanager
-    def around(
-        self, position: Position, loaded: list[LoadedBatch], *, grouped: bool, follows_a_save: bool, is_saved: bool
-    ) -> Iterator[None]:
-        """Surrounds the body. Only a run that `is_saved` has somewhere to go back to from a late check."""
-        guard, verification, process, updates = self._guard, self._verification, self._process, self.updates
-        step, batches = position.step, [one.batch for one in loaded]
+    def begin(
+        self, position: Position, loaded: list[LoadedBatch], *, grouped: bool, follows_a_save: bool, can_go_back: bool
+    ) -> None:
+        """Is called just before the body, and `end` or `abandon` after it. A late check needs a way back."""
+        guard, verification, process, step = self._guard, self._verification, self._process, position.step
         guard.begin(position, loaded, grouped=grouped)
-        # A script that is only observed has had its batch, and may have changed it.
-        sampled = [(one.digest if guard.only_observes else None) or digests.sampled(one.batch) for one in loaded]
+        batches, sampled = [], []
+        for one in loaded:
+            batches.append(one.batch)
+            # A script that is only observed has had its batch, and may have changed it.
+            sampled.append((guard.only_observes and one.digest) or digests.sampled(one.batch))
         verification.before_body(step, sampled, batches, at_once=follows_a_save)
         self._callback.on_step_begin(batches)
         if self._comm.world > 1:
             self._comm.place = f"in the loop's body in step {step:,}, or just past it"
         process.heartbeat.beat(Activity.STEPPING if guard.latest is None else Activity.BODY)
-        careful = process.hints.is_careful_at(step)
-        checks_ids = step < FIRST_STEPS or careful or step == process.crashed_step
-        late = self._can_check_late and is_saved and not (checks_ids or verification.is_compared)
-        self._health.late.begin_step(step, wanted=late)
-        self.is_open, self._loss, began = True, None, time.monotonic()
-        updates.refused, updates.norm = "", math.nan
+        self._is_careful = process.hints.is_careful_at(step)
+        checks_ids = step < FIRST_STEPS or self._is_careful or step == process.crashed_step
+        if self._can_check_late:
+            self._health.late.begin_step(step, wanted=can_go_back and not (checks_ids or verification.is_compared))
+        self.is_open, self._loss, self._began = True, None, time.monotonic()
+        self.updates.refused, self.updates.norm = "", math.nan
+        if checks_ids and self._can_check_ids:
+            self._bounds = BoundsCheck(self._tracked).__enter__()
+
+    def end(self) -> None:
+        """Is called when the body has run to its end."""
+        guard, verification, updates = self._guard, self._verification, self.updates
         try:
-            with BoundsCheck(self._tracked) if checks_ids and self._can_check_ids else nullcontext():
-                yield
-            verification.after_body(None if guard.was_called else (self._loss, updates.norm))
-            self._rehearsal.step_seconds = time.monotonic() - began
-            self._rehearsal.finish()
-            verification.note_result(applied=guard.applied or not (guard.was_called or updates.refused))
+            if self._bounds is not None:
+                self._end_bounds_check()
+            verification.after_body(None if guard.calls else (self._loss, updates.norm))
+            self._rehearsal.step_seconds = time.monotonic() - self._began
+            if self._rehearsal.signal:
+                self._rehearsal.finish()
+            verification.note_result(applied=guard.applied or not (guard.calls or updates.refused))
             if guard.expects_calls and guard.applied:
                 guard.note_update(self._tracked.optimizers[0])
             self._callback.on_step_end()
         finally:
-            self.is_open = False
-            if careful:
-                process.heartbeat.note_suspect(None)
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Is called when the body is left in another way. Outside one it does nothing."""
+        self.is_open = False
+        if self._bounds is not None:
+            self._end_bounds_check()
+        if self._is_careful:
+            self._is_careful = False
+            self._process.heartbeat.note_suspect(None)
+
+    def _end_bounds_check(self) -> None:
+        assert self._bounds is not None
+        bounds, self._bounds = self._bounds, None
+        bounds.__exit__(None, None, None)
 
     def step(self, executor: StepExecutor, batch: Any, split: Split | None) -> Step:
         self._callback.on_update(executor)
@@ -95,7 +114,7 @@ class Body:
             step = self._guard.step(executor, batch, split)
         finally:
             self._in_guard = False
-        if not self._guard.expects_calls:
+        if not self._guard.expects_calls and (self._rehearsal.signal or self._verification.is_compared):
             self._verification.note_update(rehearsing=bool(self._rehearsal.signal))
             if self._rehearsal.signal:  # the rest of the body may log, save or validate
                 self._verification.after_body()
@@ -115,7 +134,9 @@ class Body:
         """
         loss, self._loss, health, alone = self._loss, None, self._health, self._comm.world == 1
         refused, self.updates.refused = self.updates.refused, ""
-        if not self._guard.was_called and (loss is not None or refused or not alone):
+        if self._guard.calls and not refused:
+            return
+        if not self._guard.calls and (loss is not None or refused or not alone):
             health.stepped_by_hand(step, loss, refused, self._guard.last_samples)
         elif refused and alone:
             health.stepped_by_hand(step, None, refused)

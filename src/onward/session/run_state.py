@@ -45,6 +45,11 @@ class LoopPosition(Schema):
     def public(self) -> Position:
         return Position(self.step, self.epoch, self.batch)
 
+    def next_step(self, data: dict[str, Any] | None) -> LoopPosition:
+        return LoopPosition(
+            self.step + 1, self.epoch, self.batch + 1, self.loop, self.kind, self.part, data, self.left_at
+        )
+
     def next_epoch(self) -> LoopPosition:
         return replace(self, epoch=self.epoch + 1, batch=0, part=None, data=None)
 

@@ -46,7 +46,7 @@ class Saver:
         self._files = files
         self._comm, self._journal = ranks.comm, records.journal
         self._owner = os.getpid(), threading.get_ident()
-        self._request = SaveReason.NONE
+        self.requested = SaveReason.NONE
         self.dirty = False
         """Whether anything has happened since the last snapshot."""
         self._best: float | None = None
@@ -58,14 +58,14 @@ class Saver:
 
     def request(self, reason: SaveReason) -> None:
         """Asks for a checkpoint at the next safe point."""
-        self._request, self.dirty = max(self._request, reason), self.dirty or reason is SaveReason.CHANGED
+        self.requested, self.dirty = max(self.requested, reason), self.dirty or reason is SaveReason.CHANGED
 
     def drop_request(self) -> None:
-        self._request = SaveReason.NONE
+        self.requested = SaveReason.NONE
 
     def note_restored(self) -> None:
         """Takes the state to be a checkpoint's, and the best so far to be the one in the folder."""
-        self.dirty = self._request is SaveReason.CHANGED
+        self.dirty = self.requested is SaveReason.CHANGED
         bests = [manifest.best for _, manifest in checkpoint_index.readable(self._records.folder) if manifest.best]
         self._best = bests[-1]["value"] if bests and bests[-1]["of"] == str(self._settings.best) else None
 
@@ -88,8 +88,8 @@ class Saver:
     def reason_at(self, step: int, *, by_policy: bool = True) -> SaveReason:
         """Returns why this rank would save if it were at `step`."""
         manager = self._checkpoints
-        if self._request:
-            return self._request
+        if self.requested:
+            return self.requested
         if self._at_milestone(step) and step != manager.last.step:
             return SaveReason.MILESTONE
         if step == self._process.hints.save_at != manager.last.step:
@@ -104,6 +104,11 @@ class Saver:
             script_saved_at=self._files.saved_model_at,
         )
         return SaveReason.CADENCE if due else SaveReason.NONE
+
+    def planned_after(self, step: int) -> list[int | None]:
+        """Returns the coming steps at which `reason_at` may have a reason whatever the time, and perhaps past ones."""
+        periods = filter(None, (self._settings.keep_every, self._settings.save_policy.steps))
+        return [self._process.hints.save_at, *((step // every + 1) * every for every in periods)]
 
     def _at_milestone(self, step: int) -> bool:
         every = self._settings.keep_every
@@ -172,7 +177,7 @@ class Saver:
         self._state.name_unstorable()
         self._checkpoints.submit(snapshot, stall)
         if snapshot.manifest.resumable:
-            self._request, self.dirty = SaveReason.NONE, False
+            self.requested, self.dirty = SaveReason.NONE, False
 
     def before_load(self, position: LoopPosition, which: str | int, *, running: bool) -> Callable[[int], None]:
         """Makes what `onward.load` finds in this run's folder independent of how fast the disk is."""

@@ -7,7 +7,7 @@ import math
 import os
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -17,7 +17,6 @@ from onward.checkpoint.frozen import FrozenWeights
 from onward.checkpoint.manager import CheckpointManager
 from onward.checkpoint.save_policy import SaveReason
 from onward.data.cursor import DataCursor, Interrupted, LoadedBatch
-from onward.distributed import step_sync
 from onward.errors import Halt, Stopped
 from onward.guard import crash_isolation
 from onward.guard.executor import StepExecutor
@@ -36,13 +35,12 @@ from onward.session.saver import Saver
 from onward.session.script_files import ScriptFiles
 from onward.session.settings import Settings
 from onward.session.training_state import TrainingState
+from onward.session.votes import Votes
 from onward.state.serialization import revive
 from onward.state.tracked import Tracked
 from onward.utils import pytree, units
 
 State = TypeVar("State", bound=TrainingState)
-_LONG_STEP = 0.5
-"""After a step of so many seconds a vote costs nothing, and a signal should not have to wait for another."""
 
 
 class Phase(enum.Enum):
@@ -71,9 +69,9 @@ _TRANSITIONS = {
 class Session(Generic[State]):
     """Holds a run's phase and position, and decides when to save, stop and roll back.
 
-    A driver calls `open`, then for each step `safe_point`, `fetch`, `step` inside `stepping`, and `advance`, and
-    last `close`. While `pending` is set, it leads its loop to that place and calls `arrive`. All ranks make the same
-    calls. Others may read the attributes, and only the session assigns them.
+    A driver calls `open`, then for each step `safe_point`, `fetch`, `begin_step`, `step`, `body.end` and
+    `advance`, and last `close`. While `pending` is set, it leads its loop to that place and calls `arrive`. All ranks
+    make the same calls. Others may read the attributes, and only the session assigns them.
 
     Args:
         resources: What the process has opened for the run.
@@ -109,7 +107,7 @@ class Session(Generic[State]):
         self.settings, self.tracked = settings, tracked = resources.settings, resources.tracked
         self.ranks, self.records, self.process = parts = resources.ranks, resources.records, resources.process
         self.verification, self.mirroring = resources.verification, resources.mirroring
-        self.exit_stack, self._ownership = resources.exit_stack, resources.ownership
+        self.exit_stack = resources.exit_stack
         self.state, self.callback = state, callback
         self.phase, self.position = Phase.STARTING, LoopPosition()
         self.pending: PendingRestore | None = None
@@ -129,7 +127,7 @@ class Session(Generic[State]):
         self.saver = Saver(settings, tracked, *parts, state, self.health, self.checkpoints, self.files)
         self._comm, self._journal, self._heartbeat = self.ranks.comm, self.records.journal, self.process.heartbeat
         self._divergence: Divergence | None = None
-        self._votes_next, self._fetched_at, self._halt = True, -math.inf, ""
+        self.votes = Votes(resources, self.saver, self.health, self.files)
         self._replays_until: float = math.inf
         self.rehearsal = rehearsal.Rehearsal(
             self.ranks.comm, self.records, self.process, self.verification, self.checkpoints
@@ -236,7 +234,7 @@ class Session(Generic[State]):
             self._journal.record("changed", message, what="settings", step=step)
             self.verification.stop_comparing()
         self.request_save(SaveReason.CHANGED)
-        self.vote_next()
+        self.votes.call_for_one()
 
     def seek(self) -> None:
         """Notes that the script has left the epoch that a rollback abandoned, if there is one."""
@@ -262,7 +260,7 @@ class Session(Generic[State]):
         self.files.begin()
         self.state.after_files(self.files.keeps)
         self._enter(Phase.RUNNING)
-        self.vote_next()
+        self.votes.call_for_one()
         self.pending, self.position, run = None, replace(position, data=revive(position.data)), RunState.of(stored)
         self.ranks.parallel.set_flags(run.ddp_flags)
         self.health.restore(run.health, position.step)
@@ -276,7 +274,8 @@ class Session(Generic[State]):
 
     def move(self, position: LoopPosition, *, trained: bool = False) -> None:
         """Moves to another place in the loops. With `trained`, the last checkpoint no longer holds the state."""
-        self.position, self._votes_next = position, True
+        self.position = position
+        self.votes.call_for_one()
         self.saver.dirty |= trained
 
     def fetch(self, data: DataCursor, group: int = 1) -> list[LoadedBatch] | None:
@@ -287,7 +286,7 @@ class Session(Generic[State]):
                 diverged. The next safe point acts on it.
         """
         position, asked = self.position, time.monotonic()
-        self._heartbeat.move(Activity.LOADING, *position.public)
+        self._heartbeat.move(Activity.LOADING, position.step, position.epoch, position.batch)
         if position.data is None:
             data.readmit(position.step, self.records.rollback_log)
         batches, interrupted, halt = None, False, ""
@@ -302,17 +301,13 @@ class Session(Generic[State]):
         except Halt as error:
             halt = str(error)
         self._journal.seconds["loading"] += time.monotonic() - asked
-        several = self._comm.world > 1
-        compares = several and self.verification.compares(position.step)
-        may_save, failed = not several or self._may_save(), self.health.late.read(position.step - 1)
-        own = step_sync.FetchFlags(interrupted, batches is None, not batches, compares, may_save, failed)
-        halt, flags, by_hand = step_sync.after_fetch(
-            self._comm, self.records.quarantine, halt, own, self.health.manual_flags
+        halt, flags, by_hand = self.votes.after_fetch(
+            position.step, halt, interrupted=interrupted, exhausted=batches is None, empty=not batches
         )
         diverged = not (self.health.judge_by_hand(by_hand) and (not flags.failed_late or self.health.late.settle()))
         if halt or diverged or flags.interrupted or (position.kind != "steps" if flags.exhausted else flags.empty):
             self.rehearsal.abandon()
-        self._votes_next, self.guard.must_vote = bool(flags.may_save or flags.empty), bool(flags.compares)
+        self.guard.must_vote = bool(flags.compares)
         if halt:
             if data.can_step_back and not diverged:
                 self.save(SaveReason.HALT)  # this is still the safe point, so no step need be lost
@@ -326,28 +321,13 @@ class Session(Generic[State]):
         step_records.note_samples(self.records, position.step, batches or [])
         return batches
 
-    def _may_save(self) -> bool:
-        """Tells whether this rank wants a vote after the coming step. What arises in that step waits for one more."""
-        step, before = self.position.step + 1, self._fetched_at
-        self._fetched_at = time.monotonic()
-        return bool(
-            self._fetched_at - before > _LONG_STEP
-            or self.settings.best  # only the first rank hears of a new best, which must be saved as it is
-            or self.process.signals.received
-            or self._halt
-            or self.records.rollback_log.watches(step)
-            or self.saver.reason_at(step)
-        )
-
-    def vote_next(self) -> None:
-        """Makes the next safe point act on all that has arisen. All ranks call it alike."""
-        self._votes_next = True
-
-    def stepping(self, loaded: list[LoadedBatch], *, grouped: bool = False) -> AbstractContextManager[None]:
-        """Surrounds the loop's body, which gets the batches from `fetch`, as a list if they are `grouped`."""
-        position, is_saved = self.position.public, self.checkpoints.safe_step is not None
-        follows_a_save = position.step == self.checkpoints.last.step
-        return self.body.around(position, loaded, grouped=grouped, follows_a_save=follows_a_save, is_saved=is_saved)
+    def begin_step(self, loaded: list[LoadedBatch], *, grouped: bool = False, can_go_back: bool = True) -> None:
+        """Is called before the loop's body gets the batches from `fetch`, as a list if they are `grouped`."""
+        position, checkpoints = self.position.public, self.checkpoints
+        self.body.begin(
+            position, loaded, grouped=grouped, follows_a_save=position.step == checkpoints.last.step,
+            can_go_back=can_go_back and checkpoints.safe_step is not None,
+        )  # fmt: skip
 
     def step(self, executor: StepExecutor, batch: Any, split: Split | None = None) -> Step:
         """Makes one checked update through `executor`, unless the model has diverged."""
@@ -355,23 +335,15 @@ class Session(Generic[State]):
 
     def advance(self, data: DataCursor) -> None:
         """Counts the step whose batches `data` has just given."""
-        now = self.position
-        self.position = replace(now, step=now.step + 1, batch=now.batch + 1, data=data.state_dict())
-        self.saver.dirty = True
+        self.position, self.saver.dirty = self.position.next_step(data.state_dict()), True
         self.files.note_step()
 
     def end_observed_step(self, loss: float | None) -> None:
         """Counts a step that the script has made with no `fetch`, and judges it by the latest loss that is known."""
-        now, several = self.position, self._comm.world > 1
-        own = step_sync.FetchFlags(False, False, False, False, not several or self._may_save())
-        self.position, self.saver.dirty = replace(now, step=now.step + 1, batch=now.batch + 1), True
+        step, self.position, self.saver.dirty = self.position.step, self.position.next_step(self.position.data), True
         self.files.note_step()
-        self.health.stepped_by_hand(now.step, loss, "", self.guard.last_samples)
-        _, flags, by_hand = step_sync.after_fetch(
-            self._comm, self.records.quarantine, "", own, self.health.manual_flags
-        )
-        self._votes_next = bool(flags.may_save)
-        self.health.judge_by_hand(by_hand)
+        self.health.stepped_by_hand(step, loss, "", self.guard.last_samples)
+        self.health.judge_by_hand(self.votes.after_fetch(step)[2])
 
     def log(self, values: dict[str, float]) -> bool:
         """Records metrics at the present step. Returns whether they hold a new best, for the driver to save."""
@@ -391,67 +363,46 @@ class Session(Generic[State]):
             by_policy: Whether `every` may call for a checkpoint here.
             ending: Whether a loop ends here, so that anything unsaved is saved.
         """
-        if self.rehearsal.signal and self.position.kind == "steps" and not (ending or self.position.batch):
+        position, running = self.position, self.phase is Phase.RUNNING
+        if running and not ending and self.votes.is_idle(position.step):
+            return True
+        if self.rehearsal.signal and position.kind == "steps" and not (ending or position.batch):
             return True  # the source has begun anew, and none of the script's code has run for that
         self.rehearsal.abandon()
-        if self.position.step >= self._replays_until and self.phase is Phase.RUNNING:
+        if position.step >= self._replays_until and running:
             self._end_replay()
-        if self.position.step == self.health.integrity.replays(by_replicas=True):
+        if position.step == (checked_at := self.health.integrity.replays(by_replicas=True)):
             self.request_save(SaveReason.REQUESTED)
-            self.vote_next()
-        votes, self._votes_next = self._votes_next or ending or not by_policy, True
-        if votes or self.phase is not Phase.RUNNING:
-            self.health.judge_by_hand()
-        if self.phase is Phase.RUNNING and not votes:
-            if self._mend_folder(at_once=False):
-                self.request_save(SaveReason.CHANGED)
-            self._name_place(ending=False)
+            self.votes.call_for_one()
+        if not self.votes.takes_one(anyway=ending or not by_policy or not running):
+            self.votes.pass_by(position)
             return True
+        self.health.judge_by_hand()
         if self.phase is Phase.RUNNING:
-            position, saver, signal = self.position, self.saver, self.process.signals.received
-            own = SaveReason.END if ending and saver.dirty else saver.reason_at(position.step, by_policy=by_policy)
-            mended = self._mend_folder(at_once=bool(own or ending or signal))
-            own = own or (SaveReason.NONE if not mended else SaveReason.END if ending else SaveReason.CHANGED)
-            self._name_place(ending=ending)
-            signal, reason, dirty = step_sync.at_safe_point(self._comm, signal, own, saver.dirty, self._halt)
+            signal, reason, dirty = self.votes.at_safe_point(position, by_policy=by_policy, ending=ending)
             if reason or (signal and (dirty or self.checkpoints.safe_step is None)):
-                self.save(SaveReason(reason) or SaveReason.SIGNAL)
+                self.save(reason or SaveReason.SIGNAL)
             elif dirty and self.records.rollback_log.watches(position.step):
                 self.health.check_weights(position.step)
             if self.phase is Phase.RUNNING:  # or else the weights have just proved bad
-                if reason == SaveReason.CRASH:
+                if reason is SaveReason.CRASH:
                     self.checkpoints.wait()
                 in_a_pass = position.part is not None and not ending
                 if signal and not (in_a_pass and self.rehearsal.begins(signal, position.public)):
                     raise self.process.signals.stop(signal)
+                if by_policy and not signal:
+                    self.votes.idle_before(position.step, self._replays_until, checked_at)
                 return True
         self.roll_back()
         return False
 
-    def _name_place(self, *, ending: bool) -> None:
-        if self._comm.world > 1:
-            before = "between epochs, before" if self.position.part is None else "before"
-            where = "at the loop's end, after" if ending else before
-            self._comm.place = f"{where} step {self.position.step:,} (epoch {self.position.epoch:,})"
+    def settle(self) -> bool:
+        """Judges the steps whose numbers are still on a device, on all ranks. Returns False for a divergence."""
+        return not self.health.late.is_possible or self.phase is not Phase.RUNNING or self.health.late.settle()
 
     def request_save(self, reason: SaveReason) -> None:
         """Asks for a checkpoint at the next safe point."""
         self.saver.request(reason)
-
-    def _mend_folder(self, *, at_once: bool) -> bool:
-        """Puts back what has been deleted, and returns whether something was. The next vote halts if that fails."""
-        if self.mirroring is not None:
-            self._halt = self._halt or self.mirroring.halt
-        try:
-            mended = self._ownership and self._ownership.mend(
-                self.position.step, self.records.decision_logs, at_once=at_once
-            )
-        except Halt as error:
-            self._halt = str(error)
-            return False
-        if mended:
-            self.records.step_log.begin(self.position.step)
-        return bool(mended)
 
     def save(self, reason: SaveReason, *, resumable: bool = True) -> None:
         """Takes a snapshot on all ranks and starts to write it, unless the weights have diverged."""
@@ -477,7 +428,7 @@ class Session(Generic[State]):
         assert self._divergence is not None
         self.checkpoints.wait()
         self.verification.expect_replay()
-        untrained = not self.saver.dirty or self.guard.was_called
+        untrained = not self.saver.dirty or bool(self.guard.calls)
         rollback.recover(
             self.settings.policy,
             self._comm,

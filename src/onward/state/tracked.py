@@ -318,7 +318,7 @@ class Tracked:
 
     def mark_step(self) -> dict[str, Any]:
         """Copies the `State`s and generators, which a forward pass may change."""
-        return self._mark(self._undoable)
+        return self._mark(self._undoable) if self._undoable else {"random": rng.capture(), "marks": {}}
 
     def return_to(self, mark: Mapping[str, Any]) -> None:
         for name, handler in self.handlers.items():

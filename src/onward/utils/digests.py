@@ -131,7 +131,8 @@ def _sample_of(tensor: torch.Tensor) -> bytes:
 def sampled(value: Any) -> int:
     """Digests a few hundred elements of each array on the host. A difference is proof, and a match is not."""
     digest, others, arrays = xxhash.xxh3_64(), [], 0
-    for _, leaf, _ in pytree.walk(getattr(value, "__dict__", None) or value if not pytree.is_data(value) else value):
+    is_data = type(value) in (list, tuple, dict) or pytree.is_data(value)
+    for leaf in pytree.flatten(value if is_data else getattr(value, "__dict__", None) or value):
         if type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.is_cpu and leaf.layout == torch.strided:
             if not (leaf.is_nested or leaf.is_quantized):
                 digest.update(_sample_of(leaf))

@@ -56,6 +56,17 @@ def walk(value: Any, into: type = object, route: Route = ()) -> Iterator[tuple[R
         yield from walk(item, into, (*route, key))
 
 
+def flatten(value: Any) -> list[Any]:
+    """Returns the leaves in the order of `walk`, at a fraction of its cost."""
+    if type(value) in (list, tuple, dict):
+        items = list(value.values() if type(value) is dict else value)
+    elif (found := children(value)) is not None:
+        items = [item for _, item in found]
+    else:
+        return [value]
+    return items if _LEAVES.issuperset(map(type, items)) else [leaf for item in items for leaf in flatten(item)]
+
+
 def follow(value: Any, route: Route) -> Any:
     """Returns the node at the end of a route from `walk`."""
     for key in route:

@@ -101,7 +101,7 @@ class FrameworkCursor(IndexedCursor):
         """Takes a stream's samples to be the rows of its batch, if every part of that has a row for each."""
         size, name = self._recorder.batch_size, f"batch {number:,} of epoch {self.epoch:,}"
         label = functools.partial(SampleId, name, number)
-        arrays = [leaf for _, leaf in pytree.leaves(batch)]
+        arrays = pytree.flatten(batch)
         if (
             not size
             or not arrays

@@ -257,17 +257,18 @@ class IndexedCursor(DataCursor):
             )
 
     def _loaded_batch(self, planned: Planned, request: FetchRequest, batch: Any) -> LoadedBatch:
-        loaded = LoadedBatch(batch, self, lambda: self._label(request.keys[0]), others=lambda: self._others(planned))
-        collate = self._fetcher.collate
-        if self._fetcher.batched and collate is not None:
+        keys, others = request.keys, functools.partial(self._others, planned)
+        if not self._fetcher.batched or self._fetcher.collate is None:
+            return LoadedBatch(batch, self, lambda: self._label(keys[0]), others=others)
+
+        def label() -> SampleId:
             name = f"batch {planned.number:,} of epoch {self.epoch:,}"
-            loaded.label = lambda: self._label(request.keys[0]) if len(request.keys) == 1 else SampleId(name)
-            loaded.count, loaded.full_count = len(request.keys), len(planned.keys)
-            loaded.indices = request.keys
-            loaded.samples = lambda: self._samples(request, batch)
-            loaded.sample_id = lambda slot: self._label(request.keys[slot])
-            loaded.collate = functools.partial(self._collate_again, request.seed)
-        return loaded
+            return self._label(keys[0]) if len(keys) == 1 else SampleId(name)
+
+        return LoadedBatch(
+            batch, self, label, len(keys), len(planned.keys), lambda: self._samples(request, batch),
+            lambda slot: self._label(keys[slot]), functools.partial(self._collate_again, request.seed), others, keys,
+        )  # fmt: skip
 
     def _collate_again(self, seed: int, samples: list[Any]) -> Any:
         collate: Any = self._fetcher.collate

@@ -20,14 +20,17 @@ from onward.data.owned.indexed import REFERENCES, IndexedCursor, Planned
 from onward.rundir.quarantine import SampleId
 from onward.utils import digests, pytree
 
+_NUMBERS = {int}
+
 
 def _digest(keys: list[Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(list(map(inspection.key_of, keys[:8]))).encode())
+    name = repr if _NUMBERS.issuperset(map(type, first := keys[:8])) else inspection.key_of
+    return xxhash.xxh3_64_hexdigest(repr(list(map(name, first))).encode())
 
 
 def _digest_of_objects(keys: list[Any]) -> str:
     """Digests the first few texts and numbers of a key that is an object, as lhotse's are."""
-    if not keys or inspection.key_of(keys[0]) is not None:
+    if not keys or type(keys[0]) is int or inspection.key_of(keys[0]) is not None:
         return ""
     leaves = itertools.islice(pytree.leaves(getattr(keys[0], "__dict__", keys[0])), 32)
     return digests.of([leaf for _, leaf in leaves if type(leaf) in (str, int)])

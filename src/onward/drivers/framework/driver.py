@@ -5,7 +5,6 @@ from __future__ import annotations
 import numbers
 import os
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from typing import Any, cast
 
 import torch
@@ -27,7 +26,6 @@ from onward.guard.step import Step
 from onward.session.run_state import LoopPosition
 from onward.session.session import Phase, Session
 from onward.session.settings import Settings
-from onward.state import devices
 from onward.state.graph.census import Change
 from onward.state.graph.leftovers import Leftovers
 from onward.state.tracked import Tracked
@@ -59,7 +57,6 @@ class AttachedDriver:
         self.cursor: FrameworkCursor | None = None
         self.exhausted = False
         """Whether the epoch's loader has given all that it has."""
-        self._step: ExitStack | None = None
         self._losses: list[torch.Tensor] = []
         self._thorough = self._sharded = False
         first_draws.store()
@@ -184,7 +181,7 @@ class AttachedDriver:
 
     @property
     def in_step(self) -> bool:
-        return self._step is not None
+        return self.session.body.is_open
 
     def safe_point(self) -> None:
         """Saves, stops or rolls back. The next thing that the framework does must be to fetch a step's first batch."""
@@ -203,7 +200,7 @@ class AttachedDriver:
             and (best := self.state.new_best(session.position.step))
         ):
             session.saver.note_best(best.of, best.value)
-            session.vote_next()
+            session.votes.call_for_one()
 
     def fetch(self) -> LoadedBatch | None:
         """Returns the next micro-batch, or None if it is set aside. Raises `StopIteration` at the epoch's end."""
@@ -223,10 +220,9 @@ class AttachedDriver:
 
     def begin_step(self, loaded: list[LoadedBatch | None]) -> None:
         """Takes the micro-batches that have been fetched so far. It does nothing within a step."""
-        if self._step is None:
-            step, self._losses = ExitStack(), []
-            step.enter_context(self.session.stepping([one for one in loaded if one is not None]))
-            self._step = step
+        if not self.session.body.is_open:
+            self._losses = []
+            self.session.begin_step(list(filter(None, loaded)))
 
     def compute(self, executor: FrameworkExecutor, batch: Any, loaded: LoadedBatch | None) -> Step:
         """Adds a micro-batch's gradients to those of the step, under the guard."""
@@ -245,14 +241,13 @@ class AttachedDriver:
     def end_step(self) -> None:
         """Is called once the framework has made the update."""
         assert self.cursor is not None
-        if self._step is not None:
+        if self.session.body.is_open:
             loss, late = torch.stack(self._losses).sum() if self._losses else None, self.session.health.late
             if loss is not None and late.allowed and not (loss.is_cpu or self._sharded):
                 late.add(Readback(loss.reshape(1)), 0)
             elif loss is not None:
                 self.session.body.note_loss(float(loss), decisive=self._sharded)
-            step, self._step = self._step, None
-            step.close()
+            self.session.body.end()
             self.session.advance(self.cursor)
             self.session.body.review(self.session.position.step - 1)
             if self.session.phase is Phase.DIVERGED:
@@ -261,23 +256,14 @@ class AttachedDriver:
 
     def settle(self) -> None:
         """Is called before the script validates or saves, which it must not do with weights that are unchecked."""
-        if (
-            devices.holding_the_model()
-            and self.session.phase is Phase.RUNNING
-            and not self.session.health.late.settle()
-        ):
+        if not self.session.settle():
             self._roll_back()
-
-    def _abandon_step(self, error: BaseException) -> None:
-        if self._step is not None:
-            step, self._step = self._step, None
-            step.__exit__(type(error), error, None)
 
     def _roll_back(self) -> None:
         """Goes back at once, so that no evaluation, callback or checkpoint of the script's sees the bad weights."""
-        if self._step is not None:
+        if self.session.body.is_open:
             assert self.cursor is not None
-            self._abandon_step(Rewind())
+            self.session.body.abandon()
             self.session.advance(self.cursor)
         self.session.roll_back()
         raise Rewind
@@ -297,7 +283,7 @@ class AttachedDriver:
     def finish(self, *, epoch_ended: bool) -> None:
         """Saves the finished run. If the epoch has not ended, a higher goal goes on within it."""
         session = self.session
-        self._abandon_step(Rewind())
+        self.session.body.abandon()
         if epoch_ended and session.position.part is not None:
             session.move(session.position.next_epoch(), trained=True)
         self.state.checks.halt_if_another_training()
@@ -309,10 +295,10 @@ class AttachedDriver:
 
     def give_way(self, why: str) -> None:
         """Ends the session for the framework to begin another. If nothing was trained, that one starts anew."""
-        self._abandon_step(Rewind())
+        self.session.body.abandon()
         give_way(self.session, why)
 
     def close(self, error: BaseException | None) -> None:
         """Ends the session. `error` is what is leaving the framework's loop."""
-        self._abandon_step(error or Rewind())
+        self.session.body.abandon()
         self.session.close(error)

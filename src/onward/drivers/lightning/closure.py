@@ -68,7 +68,7 @@ class _Executor(FrameworkExecutor):
 
 
 def _ids_in(batch: Any) -> list[int]:
-    return [id(leaf) for _, leaf in pytree.leaves(batch)]
+    return list(map(id, pytree.flatten(batch)))
 
 
 class GuardedClosures:

@@ -62,15 +62,20 @@ class BatchLoop:
                         loaded = session.fetch(data, group)
                     except Interrupted:
                         continue
+                    if loaded is None and session.position.kind != "steps" and not session.settle():
+                        continue  # the epoch's tail must not validate or save weights that have gone bad
                     if loaded is None:
                         self._half_read, exhausted = None, True
                         return True
                     try:
                         if loaded:
-                            self._warn_of_equal_samples(loaded[0])
-                            with session.stepping(loaded, grouped=as_list):
-                                yield [one.batch for one in loaded] if as_list else loaded[0].batch
+                            if self._compare_samples:
+                                self._warn_of_equal_samples(loaded[0])
+                            session.begin_step(loaded, grouped=as_list, can_go_back=self._half_read is None)
+                            yield [one.batch for one in loaded] if as_list else loaded[0].batch
+                            session.body.end()
                     except GeneratorExit:
+                        session.body.abandon()
                         self.left_in = session.position.public
                         raise
                     finally:
@@ -131,8 +136,6 @@ class BatchLoop:
 
     def _warn_of_equal_samples(self, loaded: LoadedBatch) -> None:
         """Compares the ranks' batches, in an attempt's first step only."""
-        if not self._compare_samples:
-            return
         self._compare_samples, step = False, self._session.position.step
         own = digests.of(loaded.batch), loaded.cursor.identify(loaded), self._session.tracked.graph.data_digests()
         first, *others = self._session.ranks.comm.all_gather(own)

@@ -16,6 +16,7 @@ from onward.checkpoint.snapshot import Snapshot
 from onward.data.owned.sources import is_function
 from onward.drivers.run.batch_loop import BatchLoop
 from onward.drivers.run.global_batch import Grouping
+from onward.drivers.run.on_device import Readers
 from onward.drivers.run.optimizer_names import OptimizerNames
 from onward.drivers.run.progress import Progress, ProgressInfo
 from onward.drivers.run.script_state import LoopState, Mark, ScriptState
@@ -45,6 +46,7 @@ class LoopDriver:
         self.session.files.before_model(self.state.checks.halt_if_another_training)
         self._warn_at_start()
         self.optimizer_names: OptimizerNames | None = None
+        self.readers = Readers()
         self._batches = BatchLoop(self.session, self._safe_point)
         self._progress = Progress(enabled=progress and self.session.ranks.comm.is_main)
         self._kind, self._goal = "", 0
@@ -90,7 +92,8 @@ class LoopDriver:
         about_to_change = session.body.is_open and is_unspent
         if self.session.ranks.comm.world > 1 or (self._kind and not about_to_change):
             session.request_save(SaveReason.BEST)
-        elif not tracked.flaws():  # no safe point will see these weights, so they are kept as they are
+        elif not (tracked.flaws() or session.health.late.read()):
+            # No safe point will see these weights, so they are kept as they are.
             self._finish_broken_loop()
             session.save(SaveReason.BEST, resumable=False)
 
@@ -382,7 +385,7 @@ class LoopDriver:
             if (
                 alone
                 and session.checkpoints.copy_fits(self.state.expected_bytes())
-                and not self.session.tracked.flaws()
+                and not (session.health.late.read() or session.tracked.flaws())
             ):
                 self._snapshot_at_break = session.saver.snapshot(session.position, SaveReason.END)
 
@@ -419,12 +422,13 @@ class LoopDriver:
             place = f"epoch {min(position.epoch + 1, goal):,} of {goal:,}, {place}"
         within = min(1.0, position.batch / length) if length and position.part is not None else 0.0
         done = min(1.0, (position.step if self._kind == "steps" else position.epoch + within) / (goal or math.inf))
-        latest, metrics = self.session.guard.latest, self.session.records.metrics.latest
+        guard, metrics = self.session.guard, self.session.records.metrics.latest
+        loss = self.session.health.late.loss if guard.late else guard.latest and guard.latest.loss
         saved = "nothing saved" if manager.safe_step is None else f"saved at step {manager.safe_step:,}"
         return ProgressInfo(
             place,
             position.step,
             (within if length else None) if self._kind == "batches" else done,
-            {"loss": 0.0} | metrics | {"loss": latest.loss} if latest else metrics,
+            metrics if loss is None else {"loss": 0.0} | metrics | {"loss": loss},
             saved + (" (saves are failing)" if manager.last.failures else ""),
         )

@@ -140,7 +140,7 @@ class ScriptDriver:
         try:
             if error is None and not self._has_finished:
                 self._steps.end_if_made()
-            self._steps.abandon(error or GeneratorExit())
+            self._steps.abandon()
             if error is None and not session.position.step and not session.resumed:
                 return self._on_idle()
             if error is None:
@@ -336,7 +336,7 @@ class ScriptDriver:
             self._is_due, step = False, session.position.step
             if session.records.quarantine.has_entries_at(step) and step != session.checkpoints.last.step:
                 session.request_save(SaveReason.CRASH)  # the next bad sample need not lead back further
-                session.vote_next()
+                session.votes.call_for_one()
             session.callback.on_safe_point()
             if not session.safe_point():
                 self._faults.restart()
@@ -373,7 +373,7 @@ class ScriptDriver:
             self._finish()
 
     def _finish(self) -> None:
-        self._steps.abandon(GeneratorExit())
+        self._steps.abandon()
         if self.session.position.step or self.session.resumed:
             self._saves.finish()
             self._state.checks.halt_if_another_training()

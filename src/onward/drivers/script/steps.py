@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -88,7 +88,7 @@ class Steps:
         self._unnoted: list[LoadedBatch] = []
         self._carried = 0
         """How many of those came before the last top of a loop, so that a resume there would not see them come."""
-        self._step: AbstractContextManager[None] | None = None
+        self.is_open = False
         self._updated = self._inside = self._is_suspect = False
         self._loss: Any = None
         self._turns = self._seen = 0
@@ -97,10 +97,6 @@ class Steps:
         self._scaler = next((one for one in [self._tracked.scaler] if one is not None and one.is_enabled()), None)
         self._first_loss_only = any(isinstance(one.stepped, torch.optim.LBFGS) for one in self._tracked.optimizers)
         session.exit_stack.enter_context(register_optimizer_step_post_hook(self._after_update))
-
-    @property
-    def is_open(self) -> bool:
-        return self._step is not None
 
     def _after_update(self, *_: Any) -> None:
         self._updated = self._updated or not devices.is_capturing()
@@ -130,16 +126,16 @@ class Steps:
         loaded, self._unnoted, session = self._unnoted, [], self._session
         self.recent += loaded
         step_records.note_samples(session.records, session.position.step, loaded)
-        if self._step is None:
+        if not self.is_open:
             session.state.checks.before_step()
-            self._step, self._loss, self._turns = session.stepping(loaded[self._carried :]), None, 0
-            self._step.__enter__()
+            self.is_open, self._loss, self._turns = True, None, 0
+            session.begin_step(loaded[self._carried :])
         self._carried = 0
 
     def backward(self, run: Callable[[], None], tensors: Any) -> None:
         if self._inside or devices.is_capturing():  # activation checkpointing makes a backward pass of its own
             return run()
-        if self._unnoted or self._step is None:
+        if self._unnoted or not self.is_open:
             self._begin()
         for optimizer in self._tracked.optimizers:
             optimizer.spent = False
@@ -189,7 +185,7 @@ class Steps:
     def end_if_made(self) -> bool:
         """Is called at each top and end of a loop. Returns whether a step has ended."""
         self._carried = len(self._unnoted)
-        if self._step is None:
+        if not self.is_open:
             return False
         if self._updated:
             self.has_updates = True
@@ -198,7 +194,7 @@ class Steps:
             if self._turns < _MOST_ACCUMULATED or self.has_updates:
                 return False
             self._seen = -1
-        session, step, self._step = self._session, self._step, None
+        session, self.is_open = self._session, False
         if self._skipping is not None:
             self._skipping.close()
             self._skipping = None
@@ -206,7 +202,7 @@ class Steps:
         position, loss = session.position, self._loss
         if type(loss) is float:
             session.body.note_loss(loss, decisive=False)
-        step.__exit__(None, None, None)
+        session.body.end()
         known = self._read_losses(_LAG if isinstance(loss, torch.Tensor) else 0)
         if isinstance(loss, torch.Tensor):
             self._later.append((position.step, position.epoch, Readback(loss)))
@@ -229,11 +225,10 @@ class Steps:
         """Is called before a checkpoint, which waits for the device in any case."""
         self._read_losses(0)
 
-    def abandon(self, error: BaseException) -> None:
+    def abandon(self) -> None:
         """Drops a step that will have no update."""
-        step, self._step = self._step, None
+        self.is_open = False
         if self._skipping is not None:
             self._skipping.close()
             self._skipping = None
-        if step is not None:
-            step.__exit__(type(error), error, None)
+        self._session.body.abandon()

@@ -45,7 +45,7 @@ class _Executor(FrameworkExecutor):
     def __init__(self, driver: AttachedDriver, trainer: Any, step: Callable[[Any, Any], Any], items: Any) -> None:
         super().__init__(driver.session.tracked, driver.session.ranks.parallel, last=trainer.accelerator.sync_gradients)
         self._trainer, self._step, self._items = trainer, step, items
-        self.reads_loss = trainer.args.logging_nan_inf_filter
+        self.waits = trainer.args.logging_nan_inf_filter
         kind, names = type(trainer), ("training_step", "_prepare_inputs")
         if any(getattr(kind, name) is not getattr(transformers.Trainer, name) for name in names):
             self.may_count_calls = kind.__name__

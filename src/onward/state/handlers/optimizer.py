@@ -66,11 +66,13 @@ class OptimizerHandler(EditableHandler):
         self.spent = True
         if self.keeps_gradients:
             return
-        gradients = (one.grad for group in self.target.param_groups for one in group["params"])
-        if (gradient := next((one for one in gradients if one is not None), None)) is not None:
-            if self._last_gradient is not None:
-                self.keeps_gradients = self._last_gradient() is gradient
-            self._last_gradient = weakref.ref(gradient)
+        for group in self.target.param_groups:
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    if self._last_gradient is not None:
+                        self.keeps_gradients = self._last_gradient() is gradient
+                    self._last_gradient = weakref.ref(gradient)
+                    return
 
     def _name_parameters(self) -> None:
         before, held = self._names, [one for group in self.target.param_groups for one in group["params"]]
