@@ -86,9 +86,9 @@ def bytes_written(attached):
 
 if __name__ == "__main__":
     for name, train in (("The Trainer", trainer), ("Lightning", fit)):
-        for length, steps in ((1, 20), (48, 6)):
+        for length, turn in ((1, 20), (48, 1)):
             loops = {kind: functools.partial(loop, train, length, kind == "attached") for kind in ("attached", "alone")}
-            times = loops_in_turns(60, steps, **loops)
+            times = loops_in_turns(40, 20, turn=turn, **loops)
             show(f"{name}, {length} tokens a sample, attached", times["attached"], times["alone"], "alone", "ms", 1000)
     written = [[apart(bytes_written, attached)] for attached in (True, False)]
     show("Written by an attached Trainer", *written, "alone", "MB", 1e-6)

@@ -49,7 +49,7 @@ def resumes(scratch, title, small, large):
     compare(f"{title}, memory", memory, "MB", 1e-6)
     compare(f"{title}, a resume", apart(resume_times, scratch, jobs))  # a fork after torch's threads would hang
     loops = {name: partial(train, scratch / name, job[0], 10**9, 2) for name, job in jobs.items()}
-    compare(f"{title}, a step", loops_in_turns(20, 50, **loops))
+    compare(f"{title}, a step", loops_in_turns(20, 50, turn=50, **loops))
 
 
 def checkpoints(scratch, title, small, large):
@@ -76,6 +76,6 @@ if __name__ == "__main__":
     in_scratch(resumes, "A million samples", *loaders)
     few, many = sized((300, 3000), (3, 30))
     loops = {name: partial(train, "run", [0], 10**9, count) for name, count in {"small": few, "large": many}.items()}
-    compare("3,000 tensors, a step", loops_in_turns(9, 10, **loops))
+    compare("3,000 tensors, a step", loops_in_turns(9, 10, turn=10, **loops))
     in_scratch(checkpoints, "3,000 tensors", (few, 16), (many, 16))
     in_scratch(checkpoints, "1 GB", (100, 250_000), (100, 2_500_000))

@@ -57,5 +57,5 @@ def loop(sizes, attached, stepped):
 if __name__ == "__main__":
     for name, sizes in CASES.items():
         loops = {kind: functools.partial(loop, sizes, kind == "attached") for kind in ("attached", "alone")}
-        times = loops_in_turns(60, 20 if sizes["depth"] > 1 else 200, **loops)
+        times = loops_in_turns(40, 20, **loops) if sizes["depth"] > 1 else loops_in_turns(60, 200, turn=200, **loops)
         show(name, times["attached"], times["alone"], "alone", "ms", 1000)

@@ -50,7 +50,7 @@ def _train(loop, steps, took, folder):
 
     def end_turn():
         nonlocal started
-        took.value = (time.perf_counter() - started) / steps
+        took.value = time.perf_counter() - started
         signal.raise_signal(signal.SIGSTOP)
         started = time.perf_counter()
 
@@ -63,30 +63,36 @@ def _train(loop, steps, took, folder):
     end_turn()
 
 
-def loops_in_turns(rounds, steps, *, whole=False, **loops):
-    """Seconds for each step. A loop trains in a process of its own, and calls its argument at each step.
+def loops_in_turns(rounds, steps, *, turn=1, whole=False, **loops):
+    """Seconds a step, in each round of `steps`. A loop trains in its own process, and calls its argument at each step.
 
-    After `steps` of them the whole process is frozen until its next turn, so its background work counts as its own.
-    With `whole`, each loop ends after that many rounds, and the times include its start and its end.
+    After each `turn` of steps the whole process is frozen while the others have theirs, so its background work counts
+    as its own, and all meet the same machine. Steps that fit the processor's caches need long turns to stay in them.
+    With `whole`, each loop ends after that many rounds, and a last figure is the time of its end.
     """
+    steps, turn = (steps, turn) if whole else sized((steps, turn), (1, 1))
     with ExitStack() as stack:
 
         def contender(loop):
             took, folder = FORK.RawValue("d"), stack.enter_context(TemporaryDirectory())
-            process = FORK.Process(target=_train, args=(loop, steps if whole else sized(steps, 1), took, folder))
+            process = FORK.Process(target=_train, args=(loop, turn, took, folder))
             stack.callback(lambda: process.pid and (process.kill(), process.join()))
 
-            def turn():
+            def take_turn():
                 os.kill(process.pid, signal.SIGCONT) if process.pid else process.start()
                 if not os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]):
                     raise RuntimeError(f"A loop ended early:\n{Path(folder, 'log').read_text()}")
-                return took.value
+                return took.value / steps
 
-            return turn
+            return take_turn
 
-        turns = {name: contender(loop) for name, loop in loops.items()}
-        times = [{name: turn() for name, turn in turns.items()} for _ in range(rounds + 1 if whole else 1)]
-        return {name: [one[name] for one in times] for name in turns} if whole else in_turns(rounds, **turns)
+        def one_round(turns):
+            return list(map(sum, zip(*([one() for one in contenders] for _ in range(turns)), strict=True)))
+
+        contenders, (warm_up, rounds) = list(map(contender, loops.values())), sized((1, rounds), (0, 1))
+        times = [one_round(steps // turn) for _ in range(rounds if whole else warm_up + rounds)]
+        times = [*times, one_round(1)] if whole else times[warm_up:]
+        return dict(zip(loops, map(list, zip(*times, strict=True)), strict=True))
 
 
 def middle_half(values):

@@ -102,7 +102,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, seaweed(scratch) if shutil.which("weed") else s3_server() as port:
         os.environ.update(CREDENTIALS, AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}")
         apart(make_bucket)
-        times = loops_in_turns(40, 50, mirrored=loop("s3://bench/run"), local=loop(None))
+        times = loops_in_turns(40, 50, turn=50, mirrored=loop("s3://bench/run"), local=loop(None))
         show("A mirrored step, with 17 MB saved every 100", times["mirrored"], times["local"], "unmirrored", "ms", 1e3)
         print(f"  in total: {sum(times['mirrored']) / sum(times['local']):.3f}")
         with open(path := f"{scratch}/weights", "wb") as file:

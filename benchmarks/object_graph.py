@@ -67,5 +67,7 @@ if __name__ == "__main__":
     for count in sized((10**6, 10**7), (1000,)):
         with tempfile.TemporaryDirectory() as scratch:
             apart(save, Path(scratch), count)
-        times = loops_in_turns(25, 20, on=partial(train, count, watched=True), off=partial(train, count, watched=False))
+        times = loops_in_turns(
+            25, 20, turn=20, on=partial(train, count, watched=True), off=partial(train, count, watched=False)
+        )
         show(f"A step with {count:,} objects, in epochs of 20", times["on"], times["off"], "ignored", "ms", 1000)

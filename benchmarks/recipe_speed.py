@@ -113,7 +113,7 @@ def sampled():
 
 def compare(title, rounds, steps, arguments, make, operations=0, dtype=None, **more):
     loops = {name: partial(recipe, [*arguments, *flags]) for name, flags in {"ours": [], **more}.items()}
-    times = loops_in_turns(rounds, steps, plain=partial(plain, make, dtype), **loops)
+    times = loops_in_turns(rounds, steps, turn=steps, plain=partial(plain, make, dtype), **loops)
     show(title, times["ours"], times["plain"], "plain PyTorch", "ms", 1000)
     for name in more:
         show(f"  {name}", times[name], times["plain"], "plain PyTorch", "ms", 1000)

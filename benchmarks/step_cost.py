@@ -3,6 +3,7 @@
 import itertools
 import os
 import statistics
+from array import array
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,6 +17,7 @@ import onward
 from onward.data.threads import OneThread
 from onward.guard import gradients
 from onward.state import rng
+from onward.utils import digests
 
 
 class Samples(Dataset):
@@ -61,7 +63,8 @@ class Job:
     def floor(self, stepped):
         """The plain loop with only the calls that the promises of `run.step` need, and none of Onward's own logic.
 
-        They are the reseeded load, a copy of the random state and the buffers, the three checks, and one record.
+        They are the reseeded load, a copy of the random state, the buffers and the labels, the three checks, and one
+        record with a digest of the batch.
         """
         model, optimizer, loader = self.make()
         parameters, buffers = list(model.parameters()), [one for one in model.buffers() if one.is_floating_point()]
@@ -70,8 +73,8 @@ class Job:
             with rng.Preserved(), OneThread():
                 rng.seed_host(keys[0])
                 inputs, labels = loader.collate_fn([loader.dataset[key] for key in keys])
-            os.write(log, bytes(4 * len(keys) + 100))
-            rng.capture_host(), buffers and torch.cat(buffers)
+            os.write(log, array("I", keys).tobytes() + digests.sampled([inputs, labels]).to_bytes(100))
+            rng.capture_host(), buffers and torch.cat(buffers), labels.clone()
             gradients.clear(optimizer)
             loss = F.cross_entropy(model(inputs), labels)
             loss.backward()
@@ -131,7 +134,7 @@ class DeepJob(Job):
 
 
 def fixed_cost(title, job, peers):
-    times = loops_in_turns(60, 100, **{name: getattr(job, name) for name in ("plain", "guarded", *peers)})
+    times = loops_in_turns(60, 100, turn=100, **{name: getattr(job, name) for name in ("plain", "guarded", *peers)})
     for name in ("plain", *peers):
         show(title, times["guarded"], times[name], name, "µs", 1e6)
     for name in ("guarded", *peers):
@@ -141,7 +144,7 @@ def fixed_cost(title, job, peers):
 
 
 def whole_run(title, job):
-    """From the start to the end, with the checkpoints. A turn of 20 steps holds any work between short epochs."""
+    """From the start to the end, with the checkpoints. A round of 20 steps holds any work between short epochs."""
     rounds = sized(60, 1)
     job = replace(job, batches=min(job.batches, 20 * rounds), epochs=max(1, 20 * rounds // job.batches))
     times = loops_in_turns(rounds, 20, whole=True, plain=job.plain, floor=job.floor, guarded=job.guarded)

@@ -36,7 +36,7 @@ def without(trick, function, *arguments):
 
 
 def steps(title, count, loop, trick):
-    times = loops_in_turns(15, count, ours=loop, other=partial(without, trick, loop))
+    times = loops_in_turns(15, count, turn=count, ours=loop, other=partial(without, trick, loop))
     show(f"A step of {title}", times["ours"], times["other"], f"without {trick}", "ms", 1000)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import statistics
 import tempfile
 from collections import deque
 from contextlib import closing
@@ -47,13 +48,19 @@ def _guarded(job, sharded, folder):
                 yield run.step(lambda one: F.cross_entropy(network(one[0]), one[1]), batch, clip=1.0)
 
 
-def _compare(title, job, count, folder, *, sharded=False):
+def _compare(title, job, turn, folder, *, sharded=False):
+    """The loops take turns of that many steps, and each round has 20 steps or one turn."""
+    turns = sized(max(1, 20 // turn), 1)
+
     def timed(steps):
-        return seconds(lambda: deque(itertools.islice(steps, sized(count, 2)), 0)) / sized(count, 2)
+        return seconds(lambda: deque(itertools.islice(steps, sized(turn, 2)), 0)) / sized(turn, 2)
 
     with closing(Communicator(print)) as ranks, closing(_guarded(job, sharded, folder)) as ours:
         loops = {"plain": _plain(job, sharded), "voting": _plain(job, sharded, ranks.any), "ours": ours}
-        times = in_turns(30, **{name: partial(timed, onward.ignore(steps)) for name, steps in loops.items()})
+        times = in_turns(30 * turns, **{name: partial(timed, onward.ignore(steps)) for name, steps in loops.items()})
+    times = {
+        name: [statistics.mean(own[n : n + turns]) for n in range(0, len(own), turns)] for name, own in times.items()
+    }
     if dist.get_rank() == 0:
         show(title, times["ours"], times["plain"], "plain FSDP2" if sharded else "plain DDP", "ms", 1e3)
         show("  the plain loop with one vote a step", times["voting"], times["plain"], "without", "ms", 1e3)
@@ -65,11 +72,11 @@ def _rank(rank, scratch):
     keep_freed_memory()
     larger = DeepJob(256, 256, 1.0, 200)
     _compare("A tiny step on two ranks", Job(8, 4, 1.0), 50, f"{scratch}/tiny")
-    _compare("Eight layers", larger, 20, f"{scratch}/larger")
-    _compare("The same in epochs of 20 steps", DeepJob(256, 256, 1.0, 20), 20, f"{scratch}/short")
-    _compare("A sharded MLP", Job(512, 384, 1.0, 200), 10, f"{scratch}/sharded", sharded=True)
+    _compare("Eight layers", larger, 2, f"{scratch}/larger")
+    _compare("The same in epochs of 20 steps", DeepJob(256, 256, 1.0, 20), 2, f"{scratch}/short")
+    _compare("A sharded MLP", Job(512, 384, 1.0, 200), 2, f"{scratch}/sharded", sharded=True)
     os.environ["LOCAL_WORLD_SIZE"] = "1"  # as on two machines
-    _compare("Eight layers, with the votes over TCP", larger, 20, f"{scratch}/larger-tcp")
+    _compare("Eight layers, with the votes over TCP", larger, 2, f"{scratch}/larger-tcp")
     dist.destroy_process_group()
 
 

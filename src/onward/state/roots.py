@@ -37,10 +37,12 @@ class Role(enum.Enum):
 Part = tuple[str, Any, Role]
 
 
-def _hooks(name: str, owner: Any, tables: tuple[str, ...]) -> Iterator[Part]:
+def _hooks(name: str, owner: Any, tables: tuple[str, ...]) -> list[Part]:
+    found = []
     for table in tables:
-        for number, hook in enumerate((getattr(owner, table, None) or {}).values()):
-            yield f"{name}.{table}[{number}]", hook, Role.CODE
+        if hooks := getattr(owner, table, None):
+            found += [(f"{name}.{table}[{number}]", hook, Role.CODE) for number, hook in enumerate(hooks.values())]
+    return found
 
 
 def _of_a_scheduler(name: str, scheduler: Any) -> Iterator[Part]:

@@ -148,15 +148,24 @@ class Tracked:
 
     def _named(self) -> dict[str, Any]:
         reader, parts = self.graph.reader, [part for handler in self.handlers.values() for part in parts_of(handler)]
-        parts = [part for part in parts if part[2] is not Role.CODE or not reader.is_handle(part[1])]
-        # A layer that has been replaced must be read as the census read it. A weak reference would upset swap_tensors.
-        self._layers.update(
-            {id(one): one for _, one, role in parts if role is Role.OWNED and isinstance(one, nn.Module)}
-        )
-        reader.owned = {*self._layers, *(id(one) for _, one, role in parts if role in (Role.OWNED, Role.PASSING))}
-        reader.pass_over(*(one for _, one, role in parts if role is Role.APART))
-        self._roots = {name: one for name, one, role in parts if role in (Role.OWNED, Role.CODE)}
-        return {name: one for name, one, _ in parts}
+        named, roots, owned = {}, {}, set()
+        for name, one, role in parts:
+            if role is Role.CODE and reader.is_handle(one):
+                continue
+            named[name] = one
+            if role is Role.APART:
+                reader.pass_over(one)
+                continue
+            if role is not Role.CODE:
+                owned.add(id(one))
+            if role is not Role.PASSING:
+                roots[name] = one
+            # A layer that has been replaced must be read as the census read it. A weak reference to a tensor would
+            # upset swap_tensors.
+            if role is Role.OWNED and isinstance(one, nn.Module) and id(one) not in self._layers:
+                self._layers[id(one)] = one
+        reader.owned, self._roots = owned.union(self._layers), roots
+        return named
 
     def hold_edits(self, stored: Mapping[str, Any]) -> None:
         """Keeps the script's edits of optimizers and schedules out of what is restored, until `release_edits`."""

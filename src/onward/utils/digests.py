@@ -54,7 +54,7 @@ def update(digest: Any, leaf: Any) -> None:
 def of(value: Any) -> str:
     """Digests every byte of a value and of all that it contains."""
     if type(value) is list and set(map(type, value)) == {int}:  # a batch's keys, with the same result
-        return xxhash.xxh3_128_hexdigest("".join(map(repr, value)).encode())
+        return xxhash.xxh3_128_hexdigest(repr(value).encode().translate(None, b"[], "))
     digest = xxhash.xxh3_128()
     for _, leaf in pytree.leaves(value):
         update(digest, leaf)

@@ -9,6 +9,7 @@ import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
+from itertools import filterfalse
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any, NamedTuple
 
@@ -35,7 +36,10 @@ Read = Callable[[Any], Any]
 
 IGNORED: dict[int, Any] = {}
 _EXACT = (*CONTAINERS, Counter)
-_OF_A_LAYER = frozenset({*vars(nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"})
+_GRADIENT, _LEARNT = "<grad>", "<requires_grad>"
+_OF_A_LAYER = frozenset(
+    {*vars(nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs", _GRADIENT, _LEARNT}
+)
 _OF_AN_OPTIMIZER = frozenset({"state", "param_groups", "defaults", "_opt_called", "add_param_group"})
 _ZEROS_TABLE = "_external_params"
 """ZeRO 3 puts it on each of the script's layers. It is keyed by ids, and each process fills it anew."""
@@ -46,7 +50,6 @@ _ONLY = {
     "accelerate.DataLoaderShard": (*_OF_A_LOADER, "iteration"),
     "accelerate.DataLoaderDispatcher": (*_OF_A_LOADER, "iteration"),
 }
-_GRADIENT, _LEARNT = "<grad>", "<requires_grad>"
 _OF_CODE = {
     types.MethodType: ("__func__", "__self__"),
     types.BuiltinFunctionType: ("__self__",),
@@ -279,8 +282,8 @@ class Reader:
         if id(value) in self.owned or _is_sharded_in_place(kind):  # type: ignore[arg-type]
             of_zero = ("ds_", _ZEROS_TABLE) if _ZEROS_TABLE in table_of(value) else ()
             hidden = "_" if _is_torchs(kind) else ("_optimizer_", *of_zero)  # type: ignore[arg-type]
-            own = _OF_AN_OPTIMIZER if issubclass(kind, Optimizer) else _OF_A_LAYER | {_GRADIENT, _LEARNT}
-            names = [name for name in names if name not in own and not name.startswith(hidden)]
+            own = _OF_AN_OPTIMIZER if issubclass(kind, Optimizer) else _OF_A_LAYER
+            names = [name for name in filterfalse(own.__contains__, names) if not name.startswith(hidden)]
         elif (only := _ONLY.get(f"{package_of(kind)}.{kind.__name__}")) is not None:
             names = [name for name in names if name in only]
         elif issubclass(kind, DataLoader):

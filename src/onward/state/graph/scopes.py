@@ -124,16 +124,16 @@ class Frames:
         """Returns them, the innermost first. The first counts even in an installed package, and so do its fellows."""
         found: list[FrameType] = []
         for frame in stack():
-            code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+            if is_runtime((code := frame.f_code).co_filename):
+                continue
+            module = str(frame.f_globals.get("__name__"))
             passes_on = code.co_flags & inspect.CO_GENERATOR or module in ("contextlib", "builtins")
             fellow = (
                 module.partition(".")[0] == str(found[0].f_globals.get("__name__")).partition(".")[0]
                 if found
                 else not passes_on
             )
-            if not is_runtime(code.co_filename) and (
-                fellow or code.co_filename in self._files or is_users_file(code.co_filename)
-            ):
+            if fellow or code.co_filename in self._files or is_users_file(code.co_filename):
                 found.append(frame)
             if found and (id(frame), code) in self._outer:
                 break
