@@ -4,6 +4,7 @@ import hashlib
 import os
 import random
 import sys
+from pathlib import Path
 
 import pytest
 import simulated_device
@@ -16,6 +17,8 @@ from training import assert_equal, events, quarantined, status
 
 import onward
 from onward.data.owned import worker_pool
+from onward.rundir import step_log
+from onward.rundir.layout import Folder
 from onward.utils import digests
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -247,3 +250,60 @@ def test_all_ranks_go_back_for_a_fault_that_one_has_read_late(bad_step):
         assert all(one.ok() for one in on_two_ranks(_late_on_one_rank, directory, step))
     assert_equal(onward.load("run"), onward.load("calm"))
     assert [one["step"] for one in events("run", "rolled_back")] == [bad_step]
+
+
+def _unread(directory, trouble, *, reads=False, source=lambda batches: batches):
+    """Keeps each step's result, and reads them only after the loop."""
+    simulated_device.install()
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("gloo")
+    rank = int(os.environ.get("RANK", 0))
+    onward.seed(0, deterministic=True)
+    model, results = Network("sim:0", "sim:0"), []
+    optimizer, batches = torch.optim.Adam(model.parameters()), list(torch.randn(24, 4, 3))
+
+    def loss_fn(batch):
+        kind = trouble.get(run.position.step) if rank == int(os.environ.get("WORLD_SIZE", 1)) - 1 else None
+        kind = kind if kind and first_time(f"{directory} {run.position.step}") else None
+        return die() if kind == "kill" else model(batch) * (torch.nan if kind == "nan" else 1)
+
+    with onward.Run(directory, {"model": model, "optimizer": optimizer}, every=10) as run:
+        for batch in run.batches(source(batches)):
+            results.append(run.step(loss_fn, batch, clip=0.1))
+            if reads and not rank:
+                assert results[-1].applied
+            if not rank:
+                torch.save(model.head[1].weight.cpu(), f"{directory}-{run.position.step}.pt")
+    print([(loss, aux, one.grad_norm, one[3]) for one in results for loss, aux, *_ in [one]])
+
+
+def _logged(directory):
+    return [(one.step, one.loss, one.norm) for one in step_log.read(Folder(Path(directory)))]
+
+
+@pytest.mark.parametrize("trouble", [{}, {16: "kill"}, {16: "nan"}, {23: "nan"}], ids=str)
+def test_results_that_are_read_late_are_those_that_are_read_at_once(trouble):
+    at_once = Forked(_unread, "calm", {}, reads=True).ok()
+    assert "kill" not in trouble.values() or Forked(_unread, "run", trouble).wait().code == -9
+    assert Forked(_unread, "run", trouble).ok().out == at_once.out and "nan" not in at_once.out
+    assert_equal(onward.load("run"), onward.load("calm"))
+    assert_equal(*([torch.load(f"{name}-{step}.pt") for step in range(24)] for name in ("run", "calm")))
+    assert _logged("run") == _logged("calm") and not events("run", "inexact")
+    assert [one["step"] for one in events("run", "rolled_back")] == [n for n in trouble if trouble[n] == "nan"]
+
+
+@pytest.mark.parametrize("options", [{"reads": True}, {"source": iter}], ids=["it is read", "there is no way back"])
+def test_a_step_that_must_be_waited_for_is_retried_in_place(options):
+    Forked(_unread, "run", {16: "nan"}, **options).ok()
+    assert [one["step"] for one in events("run", "transient")] == [16] and not events("run", "rolled_back")
+
+
+def _first_rank_reads(directory, trouble):
+    _unread(directory, trouble, reads=True)
+
+
+def test_one_rank_may_read_its_results_while_another_does_not():
+    for directory, trouble in (("calm", {}), ("run", {16: "nan"})):
+        assert all(one.ok() for one in on_two_ranks(_first_rank_reads, directory, trouble))
+    assert_equal(onward.load("run"), onward.load("calm"))
+    assert [one["step"] for one in events("run", "rolled_back")] == [16]

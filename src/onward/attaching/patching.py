@@ -43,9 +43,7 @@ def _note_first_draws() -> None:
 def install() -> None:
     """Patches the frameworks that have been imported, and those that will be. Without options a patch does nothing."""
     for name in _TARGETS:
-        after_import(name, _on_import)
-    for name in _TARGETS.keys() & sys.modules.keys():
-        _patch(sys.modules[name])
+        after_import(name, _patch if name in sys.modules else _on_import)
 
 
 def _on_import(module: ModuleType) -> None:

@@ -152,8 +152,6 @@ def _install_diversion() -> None:
         setattr(vars(glob)["_StringGlobber"], name, getattr(os, name))  # its `Path.glob` has taken them at import
     for name in ("safetensors", "torch", "sqlite3", "h5py", "cv2"):
         after_import(name, _divert_library)
-        if name in sys.modules:
-            _divert_library(sys.modules[name])
 
 
 def begin(directory: str | os.PathLike[str] | None) -> None:

@@ -253,5 +253,3 @@ def install() -> None:
         stand_in(os, name, wrapper)  # type: ignore[arg-type]
     for name in ("torch.serialization", "torch.jit._script", "safetensors.torch", "safetensors.numpy", "tokenizers"):
         after_import(name, _patch_library)
-        if name in sys.modules:
-            _patch_library(sys.modules[name])

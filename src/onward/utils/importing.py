@@ -32,8 +32,10 @@ class _AfterImport:
 
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
-    """Calls `action` each time that the module is imported from now on."""
+    """Calls `action` now if the module has been imported, and each time that it is from now on."""
     if not any(isinstance(one, _AfterImport) for one in sys.meta_path):
         sys.meta_path.insert(0, _AfterImport())
     if action not in _actions.setdefault(name, []):
         _actions[name].append(action)
+    if name in sys.modules:
+        action(sys.modules[name])

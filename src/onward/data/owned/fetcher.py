@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any
 
 from onward.data import collation, inspection
 from onward.data.failure import COLLATING, NO_SLOT
-from onward.data.owned.worker import Unshared
+from onward.data.owned.worker import Note, Unshared
 from onward.state import rng
 
 
@@ -47,7 +48,7 @@ class Fetcher:
     def borrowed_generators(self) -> list[Any]:
         return inspection.generators_in(self.dataset, self.collate)
 
-    def __call__(self, request: FetchRequest, note: Callable[[int], None]) -> Any:
+    def __call__(self, request: FetchRequest, note: Note) -> Any:
         rng.seed_host(request.seed)
         rng.reseed(self.borrowed_generators, request.seed)
         if not self.batched:
@@ -69,12 +70,18 @@ class Fetcher:
         note(COLLATING)
         return self.collate(samples)
 
-    def _samples(self, keys: list[Any], note: Callable[[int], None]) -> Any:
+    def _samples(self, keys: list[Any], note: Note) -> Any:
         if getattr(self.dataset, "__getitems__", None):
             note(NO_SLOT)
             return self.dataset.__getitems__(keys)
-        samples = []
-        for slot, key in enumerate(keys):
-            note(slot)
-            samples.append(self.dataset[key])
+        samples: list[Any] = []
+        quiet_until = 0.0
+        try:
+            for key in keys:
+                if time.monotonic() >= quiet_until:
+                    quiet_until = note(len(samples))
+                samples.append(self.dataset[key])
+        except Exception:
+            note(len(samples))
+            raise
         return samples

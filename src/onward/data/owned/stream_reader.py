@@ -18,7 +18,7 @@ from torch.utils.data import get_worker_info
 
 from onward.data import collation, inspection
 from onward.data.failure import COLLATING, MOST_FAILURES_IN_A_ROW, NO_SLOT
-from onward.data.owned.worker import WorkerInfo, as_worker
+from onward.data.owned.worker import Note, WorkerInfo, as_worker
 from onward.data.streams.stream import Stream, is_due, open_stream
 from onward.errors import one_line
 from onward.state import rng
@@ -177,7 +177,7 @@ class StreamReader:
     _open: dict[int, _Shard] = field(default_factory=dict)
     _collate_generators: list[Any] | None = None
 
-    def __call__(self, request: ShardRequest, note: Callable[[int], None]) -> Any:
+    def __call__(self, request: ShardRequest, note: Note) -> Any:
         shard = self._open.get(request.shard) or self._create(request.shard)
         if request.start is None and (shard.samples is None or shard.number != request.number):
             return Signal.LOST_PLACE
@@ -252,7 +252,7 @@ class StreamReader:
         generators = [rng.state_of(generator) for generator in shard.generators]
         return {"dataset": pytree.clone(shard.dataset.state_dict()), "generators": generators}
 
-    def _seek(self, shard: _Shard, request: ShardRequest, start: Start, note: Callable[[int], None]) -> None:
+    def _seek(self, shard: _Shard, request: ShardRequest, start: Start, note: Note) -> None:
         """Takes the shard to the batch that is asked for: by a state if that is whole, else by replay."""
         used, shard.touched, shard.differs = shard.touched, True, False
         if start.in_place and start.state is None:
@@ -288,9 +288,7 @@ class StreamReader:
             if not shard.differs:
                 return
 
-    def _jump(
-        self, shard: _Shard, request: ShardRequest, waypoint: dict[str, Any], note: Callable[[int], None]
-    ) -> bool:
+    def _jump(self, shard: _Shard, request: ShardRequest, waypoint: dict[str, Any], note: Note) -> bool:
         """Replays from a waypoint, and returns whether the stream has found the same rows there."""
         stream = open_stream(shard.dataset, shard.generators, None, waypoint["stream"], lambda: note(NO_SLOT))
         if stream is None:
@@ -315,7 +313,7 @@ class StreamReader:
         shard.stream = open_stream(shard.dataset, shard.generators) if state is None and not batches else None
         shard.samples = iter(shard.dataset) if shard.stream is None else shard.stream.samples
 
-    def _state_is_whole(self, shard: _Shard, request: ShardRequest, start: Start, note: Callable[[int], None]) -> bool:
+    def _state_is_whole(self, shard: _Shard, request: ShardRequest, start: Start, note: Note) -> bool:
         """Tells whether a state leads where reading on from the last one does. A shuffle buffer is often left out."""
         assert start.earlier is not None
         count = (
@@ -343,7 +341,7 @@ class StreamReader:
             start.state, request.number, start.read
         )
 
-    def _pull(self, shard: _Shard, number: int, note: Callable[[int], None]) -> tuple[list[Any], list[int], list[Any]]:
+    def _pull(self, shard: _Shard, number: int, note: Note) -> tuple[list[Any], list[int], list[Any]]:
         assert shard.samples is not None
         rng.seed_host(rng.derive(self.seed, self.rank, number, shard.number))
         samples: list[Any] = []

@@ -29,11 +29,14 @@ from onward.utils.memory import sweep_shared
 JOB, SLOT, TICKS = range(3)
 """Places in the array through which a worker shows its progress."""
 
+Note = Callable[[int], float]
+"""Is told which sample is being loaded. Returns until when, by the monotonic clock, only a failure need be told."""
+
 
 class Work(Protocol):
     """Loads what a request asks for, and calls `note` with each slot that it starts on."""
 
-    def __call__(self, request: Any, note: Callable[[int], None]) -> Any: ...
+    def __call__(self, request: Any, note: Note) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -108,9 +111,10 @@ def serve(
     torch.set_num_threads(1)
     rng.seed_host(identity.seed)
 
-    def note(slot: int) -> None:
+    def note(slot: int) -> float:
         progress[SLOT] = slot
         progress[TICKS] += 1
+        return 0.0  # any sample may kill this process
 
     with as_worker(identity):
         started = False

@@ -81,11 +81,12 @@ class InProcess:
     def submit(self, request: Any, shard: int | None = None) -> Job:
         return Job(request)
 
-    def _note(self, slot: int) -> None:
+    def _note(self, slot: int) -> float:
         self._slot = slot
         if (now := time.monotonic()) > self._next_beat:
             self._next_beat = now + _BEATS_APART
             self._context.beat()
+        return self._next_beat
 
     def result(self, job: Job) -> Any:
         if not job.done:

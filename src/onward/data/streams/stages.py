@@ -78,7 +78,7 @@ def _draws() -> tuple[Any, ...]:
 class Search:
     """What the stages of one stream share while they go to their places."""
 
-    def __init__(self, beat: Callable[[], None], place: str | None) -> None:
+    def __init__(self, beat: Callable[[], object], place: str | None) -> None:
         self.beat, self.is_on, self.has_failed = beat, place is not None, False
         self.unmoved_from = place
         """The stream's place, until it has given a sample."""

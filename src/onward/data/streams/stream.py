@@ -49,7 +49,7 @@ def is_due(number: int, batch_size: int | None) -> bool:
 
 def open_stream(
     dataset: Any, generators: Sequence[Any], collate: Any = None, place: str | None = None,
-    beat: Callable[[], None] = nothing,
+    beat: Callable[[], object] = nothing,
 ) -> Stream | None:  # fmt: skip
     """Returns None for a dataset that can only be replayed. It is called when the first sample is wanted.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from types import FrameType
@@ -16,28 +16,22 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from onward.channel.heartbeat import ATTACH, Activity
 from onward.checkpoint.save_policy import SaveReason
-from onward.drivers.script import hooks, marks, sites
+from onward.drivers.script import hooks, sites
 from onward.drivers.script.chains import Through
 from onward.drivers.script.faults import Faults
-from onward.drivers.script.kept import KeptIterators
 from onward.drivers.script.levels import Drawn, Level
-from onward.drivers.script.marks import Marks
 from onward.drivers.script.passes import pulling
+from onward.drivers.script.places import Places
 from onward.drivers.script.replay import NOTHING, Followed
 from onward.drivers.script.saves import Saves
 from onward.drivers.script.sites import Site
-from onward.drivers.script.sources import Sources
-from onward.drivers.script.state import LoopsState, Mark, Place, StoredLoop
+from onward.drivers.script.state import LoopsState, Place
 from onward.drivers.script.steps import Steps
-from onward.errors import Halt, exit_plainly
+from onward.errors import exit_plainly
 from onward.guard.index_checks import BoundsCheck
-from onward.outputs import watch
-from onward.rundir.set_aside import shown
 from onward.session.run_state import LoopPosition
 from onward.session.session import Phase, Session
 from onward.state import devices
-from onward.state.graph.census import Change, Moment
-from onward.state.serialization import revive
 from onward.utils.patching import nothing
 
 _LONGEST_REHEARSAL = 5.0
@@ -59,13 +53,10 @@ class ScriptDriver:
         self.session, self._state, self._saves, self._on_idle = session, session.state, saves, on_idle
         self._comm, self._heartbeat = session.ranks.comm, session.process.heartbeat
         self.levels: list[Level] = []
-        self.sources = Sources(session, loaders, self._approach)
-        self._kept, self._marks = KeptIterators(session.tracked.graph, self.sources), Marks(session)
         self._faults = Faults(session, self.levels, lambda: self._steps)
         self._steps = Steps(session, self._faults.on_gradient)
-        self._way = Place.of(session.pending.stored) if session.pending else None
-        """The place that the script has yet to reach."""
-        self._left: tuple[int, bool] | None = None
+        self._places = Places(session, self.levels, loaders, self._steps, saves, self._on_arrival)
+        self.sources, self._kept, self._marks = self._places.sources, self._places.kept, self._places.marks
         self._stepping: set[Site] = set()
         self._is_due, self._is_nested, self._has_finished, self._is_checked = True, False, False, False
         self._is_saved_as_finished = bool(session.pending and session.pending.stored.manifest.reason == "end")
@@ -73,7 +64,7 @@ class ScriptDriver:
         self._bounds = ExitStack()
         self._turns = 0
         """How many the outermost loop has, if that is known."""
-        self._state.loops, saves.session = self, session
+        self._state.loops, saves.session = self._places, session
         if (options := os.environ.pop(ATTACH, None)) is not None:  # what the loop launches is not this run
             session.exit_stack.callback(os.environ.__setitem__, ATTACH, options)
         for reason in filter(None, (session.ranks.parallel.inexact, self._state.unseen)):
@@ -82,12 +73,10 @@ class ScriptDriver:
             else:
                 message = f"A resume will not match an unbroken run bit for bit: {reason}."
                 session.records.journal.record("warning", message, reason=reason)
-        if self._way is None:
+        if self._places.way is None:
             session.move(LoopPosition(kind="script", part=0))
             session.request_save(SaveReason.START)
             self._begin_training()
-        else:
-            self.sources.known = revive(self._way.sources["known"])
 
     def _begin_training(self) -> None:
         self.session.tracked.observe(outside_loops=True)
@@ -105,10 +94,7 @@ class ScriptDriver:
         if level.outer is None and not any("backward" in name for name in site.mentions()):
             self.session.exit_stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
         level.first_backward = level.backwards_before = self._steps.backwards
-        if self._way is not None and (level.outer is None or level.outer.stored is not None):
-            stored = StoredLoop.from_dict(self._way.loops[level.depth])
-            if level.outer is None or (stored.key, stored.entries) == (site.key, level.entries):
-                level.stored, level.is_savable = stored, True
+        self._places.enter(level)
         return level
 
     def exit(self, level: Level, error: BaseException | None) -> None:
@@ -117,8 +103,8 @@ class ScriptDriver:
         try:
             if level.source is not None and not self.session.tracked.graph.is_set_up(level.source.iterator):
                 self._kept.unshare(level.source)
-            if error is None and self._way is not None and level.stored is not None:
-                raise self._lost_the_way(level)
+            if error is None and self._places.way is not None and level.stored is not None:
+                raise self._places.lost_the_way(level)
             if error is None and not self._has_finished:
                 self._end_turn(level)
                 self.session.rehearsal.abandon() if not self._steps.is_open else None
@@ -177,12 +163,7 @@ class ScriptDriver:
             self._on_idle = lambda: None
 
     def before_header(self, level: Level) -> None:
-        if level.stored is not None and level.stored.header is not None:
-            self._replay_kept(level)
-            self._return_to(level, "header", level.stored.header)
-        elif level.is_savable and self._way is None:
-            level.header = self._marks.of_header(level)
-        self.sources.are_savable = level.is_savable
+        self._places.before_header(level)
 
     def kept(self, level: Level, value: Any) -> Any:
         """An iterator that the script has set up outlasts the loop, and so is followed by itself."""
@@ -214,12 +195,12 @@ class ScriptDriver:
         """Is called for each turn of a `for`."""
         source = level.source
         assert source is not None
-        if self._way is not None and (item := self._seek(level)) is not NOTHING:
+        if self._places.way is not None and (item := self._places.seek(level)) is not NOTHING:
             return item
         seconds = self._top(level)
         try:
             is_an_epoch = level.outer is not None and (source.has_training_pass or level.takes_from_kept)
-            if is_an_epoch and self._way is None and self.session.callback.ends_epoch():
+            if is_an_epoch and self._places.way is None and self.session.callback.ends_epoch():
                 raise StopIteration
             self._heartbeat.beat(Activity.LOADING)
             item = source.next(closely=level.is_savable and not level.takes_from_kept)
@@ -227,16 +208,16 @@ class ScriptDriver:
             self.run_out(level)
             raise
         self.sources.are_savable, level.drawn = True, [Drawn.of(None, item, source.loaded)]
-        if source.loaded and self._way is None:
+        if source.loaded and self._places.way is None:
             self._steps.note_batches(source.loaded)
         self._begin_turn(level, seconds)
         return item
 
     def next_test(self, level: Level) -> bool:
         """Is called for each turn of a `while`."""
-        if self._way is not None:
+        if self._places.way is not None:
             try:
-                if self._seek(level) is not NOTHING:
+                if self._places.seek(level) is not NOTHING:
                     return True
             except StopIteration:
                 return False
@@ -257,7 +238,7 @@ class ScriptDriver:
         item = self._kept.take(followed)
         if followed.loaded and pulling:
             pulling[-1].loaded += followed.loaded
-        elif not pulling and self._way is None and len(level.drawn) < 100:
+        elif not pulling and self._places.way is None and len(level.drawn) < 100:
             level.drawn.append(Drawn.of(iterator, item, followed.loaded))
             self._steps.note_batches(followed.loaded)
         return item
@@ -265,8 +246,8 @@ class ScriptDriver:
     def backward(self, run: Callable[[], None], tensors: Any) -> None:
         if self._faults.turn is not None:
             return self._faults.turn.backward(run, tensors)
-        if self._way is not None or self._has_finished or not (self.levels and hooks.is_main_thread()):
-            self._steps.backwards += self._way is not None
+        if self._places.way is not None or self._has_finished or not (self.levels and hooks.is_main_thread()):
+            self._steps.backwards += self._places.way is not None
             return run()
         if pulling and self.levels[-1].is_savable:
             self._refuse_generator()
@@ -300,7 +281,7 @@ class ScriptDriver:
 
     def _end_turn(self, level: Level) -> None:
         session, level.drawn = self.session, []
-        if self._way is not None:
+        if self._places.way is not None:
             return
         inner_steps = session.position.step - level.first_step if level.turn else 0
         if (ended := self._steps.end_if_made()) or inner_steps:
@@ -320,9 +301,9 @@ class ScriptDriver:
         self._bounds.close()
         self._end_turn(level)
         level.top_mark = None
-        if level.outer is None and level.turn and self._way is None:
+        if level.outer is None and level.turn and self._places.way is None:
             self.session.records.journal.total_steps = round(self.session.position.step * self._turns / level.turn)
-        if self._way is None and not self._has_finished and level.is_savable and not self._steps.is_open:
+        if self._places.way is None and not self._has_finished and level.is_savable and not self._steps.is_open:
             self._safe_point()
         return seconds
 
@@ -346,7 +327,7 @@ class ScriptDriver:
         session = self.session
         level.begin_turn(session.position.step, self._steps.backwards)
         self._kept.begin_turn()
-        if self._way is None and not self._has_finished:
+        if self._places.way is None and not self._has_finished:
             session.saver.dirty, level.top_mark = True, self._marks.of_turn(level, last_seconds)
             self._is_saved_as_finished &= level.source is None
             self._heartbeat.move(
@@ -357,8 +338,8 @@ class ScriptDriver:
                 self._bounds.enter_context(BoundsCheck(session.tracked)) if not self._state.compiled else None
 
     def run_out(self, level: Level) -> None:
-        if self._way is not None and level.stored is not None:  # its count has been lowered
-            self._arrive(level)
+        if self._places.way is not None and level.stored is not None:  # its count has been lowered
+            self._places.arrive(level)
         if level.outer is None and not self._has_finished:
             is_new = not self._is_saved_as_finished or level.was_dirty
             self.session.saver.dirty, level.top_mark = is_new, None
@@ -366,10 +347,10 @@ class ScriptDriver:
 
     def leave(self, number: int, test: Any) -> None:
         """Is called before the `break` or `return` that ends the training."""
-        if self._way is None and self._faults.turn is None and not self._has_finished:
+        if self._places.way is None and self._faults.turn is None and not self._has_finished:
             self._end_turn(self.levels[-1])
             self._end_turn(self.levels[0])
-            self._left, self.session.saver.dirty = (number, bool(test)), True
+            self._places.left, self.session.saver.dirty = (number, bool(test)), True
             self._finish()
 
     def _finish(self) -> None:
@@ -383,116 +364,14 @@ class ScriptDriver:
 
     # The way to a checkpoint's place
 
-    def _approach(self) -> Mapping[str, list[Change]]:
-        assert self.session.pending is not None
-        return self._state.approach(self.session.pending.stored)
-
-    def _return_to(self, level: Level, which: str, facts: Mapping[str, Any]) -> None:
-        assert self.session.pending is not None
-        self._state.return_to(self.session.pending.stored, marks.name_of(level.depth, which), facts)
-
-    def _replay_kept(self, level: Level) -> None:
-        if self._way is not None and level.outer is None and not level.has_replayed:
-            level.has_replayed = True
-            self._kept.find_places(self._way.iterators, self._approach, set_up=True)
-
     def has_left(self, level: Level, number: int) -> bool:
-        if found := bool(self._way and level.outer is None and self._way.left and self._way.left[0] == number):
-            self._replay_kept(level)
-            self._approach()
-        return found
+        return self._places.has_left(level, number)
 
     def stays_left(self, test: Any) -> bool:
-        assert self._way is not None and self._way.left is not None
-        if stays := not self._way.left[1] or bool(test):
-            self._arrive(self.levels[0])
-            self._has_finished = True
+        stays = self._places.stays_left(test)
+        self._has_finished |= stays
         return stays
 
-    def _seek(self, level: Level) -> Any:
-        """Returns the item of a turn that leads on to the place, or else NOTHING for the loop to go on by itself."""
-        way, stored, source = self._way, level.stored, level.source
-        assert way is not None
-        if stored is None:  # one turn of a loop that had ended gives the code after it the variables that it needs
-            if level.turn:
-                raise StopIteration
-            return NOTHING
-        if level.turn or (source is None) != (stored.source is None):
-            raise self._lost_the_way(level)
-        self._replay_kept(level)
-        level.turn = stored.turn
-        if source is not None and stored.source is not None and not source.replay(stored.source):
-            self._state.checks.note_lower_goal(source.count, stored.source["count"], "turns")
-        elif stored.top is not None:
-            self._return_to(level, "top", stored.top)
-            level.top_mark, level.first_step = Mark(stored.top, []), self.session.position.step
-            return source and source.item
-        self._arrive(level)
-        return NOTHING
-
-    def _arrive(self, level: Level) -> None:
-        way, session, checks = self._way, self.session, self._state.checks
-        assert way is not None
-        self._kept.find_places(way.iterators, self._approach, set_up=False)
-        self.sources.restore_workers(way.sources["workers"])
-        session.arrive()
-        unlike = []
-        for one in self.levels:
-            if one.source and one.stored and one.stored.source and one.source.item is not NOTHING:
-                is_whole = one.source.count == one.stored.source["count"]
-                unlike += [f"the loop at {one.site}"] * (is_whole and not one.source.matches(one.stored.source))
-                one.source.item = NOTHING
-            one.stored, one.first_step, one.began = None, session.position.step - (one is not level), time.monotonic()
-        for name in [*unlike, *(f"the iterator {one}" for one in self._kept.arrive())]:
-            checks.note_inexact(f"{name} did not give its earlier items again as it first did", own=True)
-        self._way, self._steps.has_updates, self.sources.known = None, way.has_updates, revive(way.sources["known"])
-        self._is_nested = len(way.loops) > 1 or self._is_nested
+    def _on_arrival(self, way: Place) -> None:
+        self._steps.has_updates, self._is_nested = way.has_updates, len(way.loops) > 1 or self._is_nested
         self._begin_training()
-
-    def _lost_the_way(self, level: Level) -> Halt:
-        assert self._way is not None and self.session.pending is not None
-        return Halt(
-            f"{self.session.pending.stored.checkpoint} was taken inside turn {level.turn:,} of the loop at "
-            f"{level.site}, and that turn no longer leads to the same inner loop ({self._way.loops[-1]['key']}). "
-            "Nothing was changed. Undo that edit, go back with `onward rewind`, or choose another folder."
-        )
-
-    # The driver's part in a checkpoint
-
-    def _to_store(self) -> list[Level]:
-        return self.levels if self._left is None else self.levels[:1]
-
-    def moments(self) -> dict[str, Moment]:
-        self._steps.flush()
-        self._saves.retry(at_once=True)
-        levels, found = self._to_store(), self.sources.moments()
-        self._kept.begin_capture(one.source.iterator for one in self.levels if one.source)
-        self._state.is_nested = len(levels) > 1
-        for level in levels:
-            for which, mark in (("header", level.header), ("top", level.top_mark if level is not levels[-1] else None)):
-                name = marks.name_of(level.depth, which)
-                found |= {f"{name} {number}": one for number, one in enumerate(mark.moments if mark else ())}
-        return found
-
-    def place(self) -> tuple[Place, list[str]]:
-        loops = [
-            StoredLoop(
-                one.site.key, one.entries, one.turn, one.source.state_dict() if one.source else None,
-                one.header and one.header.facts,
-                one.top_mark.facts if one.top_mark and one is not self._to_store()[-1] else None,
-            ).to_dict()
-            for one in self._to_store()
-        ]  # fmt: skip
-        place = Place(loops, self._left, self._kept.end_capture(), self.sources.state_dict(), self._steps.has_updates)
-        return place, [f"the script's {shown(one)}, which a full disk held up," for one in watch.current().unwritten]
-
-    def take_moments(self, moments: Mapping[str, list[Change]]) -> None:
-        self.sources.take_moments(moments)
-        for level in self.levels:
-            assert level.stored is not None
-            if level.stored.header is not None:
-                level.header = self._marks.restored(
-                    level.stored.header, marks.name_of(level.depth, "header"), moments, level
-                )
-            if level.stored.top is not None:
-                level.top_mark = self._marks.restored(level.stored.top, marks.name_of(level.depth, "top"), moments)

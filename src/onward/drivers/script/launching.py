@@ -122,7 +122,7 @@ def install() -> None:
 
     SourceFileLoader.get_code = of_a_module  # type: ignore[assignment, method-assign]
     vars(runpy)["_get_code_from_file"] = of_a_file
-    watch_torch() if "torch" in sys.modules else after_import("torch", lambda _: watch_torch())
+    after_import("torch", lambda _: watch_torch())
     if ATTACH in os.environ and not sys.flags.inspect and os.path.isfile(script := sys.argv[0]):
         with suppress(OSError), open(script, "rb") as file:
             if script.endswith(".py") or file.read(2) == b"#!":

@@ -141,10 +141,6 @@ def install() -> None:
     vars(torch.autograd)["_engine_run_backward"] = _run_engine
     _follow_passes(DataLoader)
     after_import(_TORCHDATA, lambda module: _follow_passes(module.StatefulDataLoader))
-    if _TORCHDATA in sys.modules:
-        _follow_passes(sys.modules[_TORCHDATA].StatefulDataLoader)
     stand_in(torch, "save", _save)
     stand_in(torch, "load", _load)
     after_import("torch._dynamo", _hide_from_the_compiler)
-    if "torch._dynamo" in sys.modules:
-        _hide_from_the_compiler(sys.modules["torch._dynamo"])
