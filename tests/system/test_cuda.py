@@ -13,7 +13,7 @@ from onward.utils import digests
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device")
 
 
-def _train(directory, steps, every, syncs=None, device="cuda"):
+def _train(directory, steps, every, reads=None, device="cuda"):
     onward.seed(0, deterministic=True)
     model = make_model(200_000).to(device)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
@@ -22,14 +22,16 @@ def _train(directory, steps, every, syncs=None, device="cuda"):
             with warnings.catch_warnings(record=True) as waits:
                 warnings.simplefilter("always")
                 torch.cuda.set_sync_debug_mode("warn")
-                run.step(lambda one: model(one.to(device, non_blocking=True)).square().mean(), batch, clip=0.1)
+                step = run.step(lambda one: model(one.to(device, non_blocking=True)).square().mean(), batch, clip=0.1)
+                assert not reads or step.loss > 0
                 torch.cuda.set_sync_debug_mode("default")
-            if syncs and run.position.step > 3:
-                assert sum("synchronizing" in str(one.message) for one in waits) == syncs
+            if reads is not None and run.position.step > 5:
+                assert sum("synchronizing" in str(one.message) for one in waits) == int(reads)
 
 
-def test_a_healthy_step_waits_for_the_device_once(tmp_path):
-    Forked(_train, tmp_path, 8, "auto", syncs=1).ok()
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_healthy_step_waits_for_the_device_only_if_its_loss_is_read(tmp_path, reads):
+    Forked(_train, tmp_path, 10, 100, reads=reads).ok()
 
 
 @pytest.mark.parametrize("index", range(min(2, torch.cuda.device_count())))

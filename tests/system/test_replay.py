@@ -234,7 +234,7 @@ def test_later_starts_replace_earlier_steps_and_torn_records_are_passed_over(tmp
             log.flush()
             expected[step] = indices
             with open(log._path, "ab") as file:
-                file.write(log._path.read_bytes()[: draws.randrange(20)])
+                file.write(Path(log._path).read_bytes()[: draws.randrange(20)])
         log.close()
     first, end = sorted(draws.sample(range(45), 2))
     found = {one.step: [index for _, index, _ in one.samples] for one in step_log.read(folder, first, end)}

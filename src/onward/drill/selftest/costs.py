@@ -59,7 +59,7 @@ def step_seconds(device: torch.device, folder: Path) -> tuple[float, float]:
         steps = run.steps(lambda step: step, NEVER)
         return _in_turns(
             15,
-            lambda: turn(lambda one: run.step(loss_fn, one, clip=1.0), steps),
+            lambda: turn(lambda one: run.step(loss_fn, one, clip=1.0).loss, steps),
             lambda: turn(plain, itertools.count()),
         )
 
