@@ -4,6 +4,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # before torch is imported: the suite runs 
 for name in [name for name in os.environ if name.startswith(("ONWARD_", "SLURM_")) and name != "ONWARD_TEST_DATA"]:
     del os.environ[name]
 
+import fnmatch  # noqa: E402
 import multiprocessing  # noqa: E402
 import subprocess  # noqa: E402
 from concurrent.futures import ProcessPoolExecutor  # noqa: E402
@@ -21,6 +22,14 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 _HUB_HOME = os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        quick = item.get_closest_marker("quick")
+        if quick and not any(fnmatch.fnmatchcase(item.callspec.id, one) for one in quick.args):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

@@ -39,6 +39,7 @@ def test_killed_anywhere_it_ends_with_the_bits_of_the_script_alone(scripts, fram
 
 
 @every_driver
+@pytest.mark.quick("run", "lightning")
 def test_two_ranks_that_are_killed_and_stopped_end_with_the_same_bits(scripts, framework):
     case = Case(framework, rows=44, accumulate=2)
     trouble = {3: "stop", 9: "kill", 12: "nan"}
@@ -47,6 +48,7 @@ def test_two_ranks_that_are_killed_and_stopped_end_with_the_same_bits(scripts, f
 
 
 @every_driver
+@pytest.mark.quick("run", "lightning")
 def test_a_run_that_stopped_early_stays_finished(scripts, framework):
     case = Case(framework, epochs=9, patience=2)
     alone = scripts.alone(case)
@@ -75,6 +77,7 @@ def test_a_resume_after_a_stop_is_checked(scripts, framework):
 
 
 @every_driver
+@pytest.mark.quick("run", "lightning")
 def test_a_model_that_is_pruned_in_training_resumes(scripts, framework):
     case = Case(framework, prunes_at=3)
     assert_equal(scripts.result(case.attached(trouble={6: "kill", 9: "stop"}), restarts=2), scripts.alone(case))

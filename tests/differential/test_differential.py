@@ -12,7 +12,7 @@ def _draws(seeds):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 200), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 200), marks=pytest.mark.slow)], ids=str)
 def test_no_draw_is_wrong(seeds):
     process = Forked(_draws, seeds).wait(850)
     assert process.code == 0, process.out + process.err[-2000:]

@@ -290,6 +290,7 @@ def slow_if(condition, value):
         if not re.search("^sbatch|s3://", one)
     ],
 )
+@pytest.mark.quick("kubectl*", "onward run -- *")
 def test_the_other_lines(line):
     (check,) = [check for beginning, check in SHELL_LINES.items() if line.startswith(beginning)]
     Path("train.py").write_text(SCRIPT)

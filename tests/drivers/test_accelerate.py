@@ -71,6 +71,7 @@ def _script(style, precision, trouble=(), bad=None, group=2):
 
 @pytest.mark.parametrize("precision", [None, "bf16", "scaled"])
 @pytest.mark.parametrize("style", ["guarded", "by hand"])
+@pytest.mark.quick("by hand-None", "guarded-scaled")
 def test_after_a_kill_and_a_nan_it_has_the_bits_of_accelerate_s_own_loop(style, precision):
     Forked(_script, "plain", precision).ok()
     trouble = {3: "kill"} | ({} if (style, precision) == ("by hand", "scaled") else {15: "nan"})

@@ -40,6 +40,7 @@ def models_in(folder):
 
 
 @both
+@pytest.mark.quick("transformers")
 def test_on_ever_new_machines_the_script_ends_with_its_best_model_and_its_rotation(scripts, framework, monkeypatch):
     case, url = ships_an_early_model(framework), Path("mirror").absolute().as_uri()
     alone = scripts.alone(case)
@@ -59,6 +60,7 @@ def test_on_ever_new_machines_the_script_ends_with_its_best_model_and_its_rotati
 
 
 @both
+@pytest.mark.quick("lightning")
 def test_a_rewind_a_fork_and_a_fresh_start_cost_no_model(scripts, framework, monkeypatch):
     case = ships_an_early_model(framework).attached(every=1)
     case.attach["keep"] = 30
@@ -78,6 +80,7 @@ def test_a_rewind_a_fork_and_a_fresh_start_cost_no_model(scripts, framework, mon
 
 
 @both
+@pytest.mark.quick("lightning")
 def test_a_finished_run_is_not_passed_off_as_one_with_other_settings(scripts, framework):
     case = Case(framework, epochs=1, patience=5).attached()
     scripts.result(case)
@@ -100,6 +103,7 @@ def _sweep(case):
 
 
 @both
+@pytest.mark.quick("lightning")
 def test_a_sweep_in_one_output_folder_that_passes_over_its_finished_trials(scripts, framework):
     case = Case(framework, epochs=1)
     assert scripts.call(_sweep, case).code == -signal.SIGKILL

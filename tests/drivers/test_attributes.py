@@ -131,6 +131,7 @@ CHANGES = {
 
 @pytest.mark.parametrize(("place", "workers"), [("head", 0), ("tail", 0), ("body", 0), ("body", 1)])
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.quick("*-body-*")
 def test_a_datasets_attributes_come_back(tmp_path, change, place, workers):
     def script(directory, stop):
         model, dataset = small_model(), Points()
@@ -191,6 +192,7 @@ RESTRUCTURINGS = {
 
 @pytest.mark.parametrize("place", ["head", "tail"])
 @pytest.mark.parametrize("change", RESTRUCTURINGS)
+@pytest.mark.quick("*-head")
 def test_a_model_that_an_epoch_changes_resumes(tmp_path, change, place):
     def script(directory, stop):
         model = small_model(nn.Tanh())

@@ -206,6 +206,7 @@ def unmounting(dataset, seconds=None):
 
 @pytest.mark.parametrize("loader", [None, streamed])
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.quick("0-streamed", "2-None")
 def test_an_outage_is_waited_out_and_blames_nobody(tmp_path, mounted, workers, loader):
     train(tmp_path / "calm", dataset=mounted, loader=loader, workers=workers)
     train(tmp_path / "run", dataset=mounted, loader=loader, workers=workers, in_body=unmounting(mounted, 2))

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from processes import Forked, cli, die
 from torch import nn
@@ -122,6 +122,7 @@ def test_two_culprits_are_found_and_the_step_is_that_of_the_rest(tmp_path, capsy
     assert "Step 1: sample 9 gives a NaN loss, first seen in the input" in said and "redone with the other 6" in said
 
 
+@settings(max_examples=30)
 @given(st.sets(st.integers(0, 31), max_size=6), st.sampled_from([3, 8, 16, 32]), st.integers(1, 3))
 def test_exactly_the_bad_samples_are_blamed(tmp_path_factory, bad, size, group):
     directory = tmp_path_factory.mktemp("run")

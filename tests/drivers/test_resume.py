@@ -105,6 +105,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.quick("stateful stream*", "shuffled", "wrapper", "list")
 def test_resumes_twice_in_an_epoch_at_its_edge_and_after(tmp_path, kind):
     run = functools.partial(train, loader=LOADERS[kind])
     run(tmp_path / "calm", every=1000)
@@ -448,6 +449,7 @@ def held_iterators(s):
         ),
     ],
 )
+@pytest.mark.quick("two_passes", "early_stopping", "accumulating_by_hand", "function_of_the_step")
 def test_every_shape_of_loop_resumes_from_every_place(tmp_path, shape):
     def go(directory, crash_tick=None):
         script = Script(directory, crash_tick, frozen="unfreezing" in shape.__name__)

@@ -72,6 +72,7 @@ def words(scripts, loop="for", bad=None, workers=0, **options):
 
 
 @pytest.mark.parametrize(("loop", "workers"), [("for", 0), ("next", 2), ("accelerate", 0)])
+@pytest.mark.quick("for-0", "accelerate-0")
 def test_bad_samples_are_named_and_set_aside_and_a_kill_changes_nothing(scripts, loop, workers):
     script = words(scripts, loop, {3: "unreadable", 8: "nan", 14: "id", 21: "loss"}, workers)
     calm = script.start("calm", every=100).ok()

@@ -153,6 +153,7 @@ def train(model):
 @pytest.mark.parametrize(
     "command", [["train.py"], pytest.param(["-m", "train"], marks=slow), pytest.param("shell", marks=slow)], ids=str
 )
+@pytest.mark.slow
 def test_python_starts_the_script_as_it_would_alone(command):
     text = (
         KILLED

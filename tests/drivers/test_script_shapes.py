@@ -384,6 +384,7 @@ WORKERS = {"none": "", "workers": "num_workers=2", "persistent": "num_workers=2,
 
 
 @pytest.mark.parametrize("shape", LOOPS)
+@pytest.mark.quick("in functions", "pretraining*", "accumulation*", "while, with*", "two optimizers*")
 def test_a_loop_resumes(scripts, shape):
     Script(scripts, LOOPS[shape]).assert_resumes(again=4)
 
@@ -401,6 +402,7 @@ def test_a_loop_resumes(scripts, shape):
         for workers, own in WORKERS.items()
     ],
 )
+@pytest.mark.quick("next-none", "validation-persistent", "a wrapper that loads*", "so many of a cycle*")
 def test_a_loader_resumes(scripts, shape, workers):
     text = f"""
         USUAL

@@ -39,6 +39,7 @@ def flipping(kind, steps, seed=0):
 
 
 @pytest.mark.parametrize("kind", ["gradient", "activation", "weight"])
+@pytest.mark.quick("gradient")
 def test_a_flipped_bit_is_never_applied_and_the_machine_is_named(kind, deterministic):
     expected = train("calm")
     for seed in range(4):

@@ -133,12 +133,14 @@ def test_bad_samples_on_some_ranks_deadlock_nobody_and_replay_exactly(fsdp):
 
 @PROBED
 @pytest.mark.parametrize("fault", ["nan", "unreadable"])
+@pytest.mark.quick("nan-ddp", "unreadable-fsdp")
 def test_a_wholly_bad_batch_on_one_rank(fsdp, fault):
     succeed("run", fsdp=fsdp, shuffle=False, batch=9, **{fault: [19, 22, 25]})
     assert quarantined("run") == [19, 22, 25]
 
 
 @PROBED
+@pytest.mark.quick("ddp")
 def test_transient_faults_and_spoilt_weights_on_one_rank_change_nothing(fsdp):
     succeed("calm", fsdp=fsdp)
     succeed("run", fsdp=fsdp, nan_once=[[1, 2]], raise_before=[[2, 0], [0, 4]], spoil=[[2, 8]])
@@ -147,6 +149,7 @@ def test_transient_faults_and_spoilt_weights_on_one_rank_change_nothing(fsdp):
 
 
 @PROBED
+@pytest.mark.quick("ddp")
 def test_one_rank_out_of_memory_splits_all(fsdp):
     succeed("calm", fsdp=fsdp, noise=0)
     succeed("run", fsdp=fsdp, noise=0, fits=2)
@@ -178,6 +181,7 @@ def test_a_bug_on_one_rank_ends_all_with_its_traceback(fsdp):
 
 
 @KINDS
+@pytest.mark.quick("fsdp")
 def test_another_world_size_loses_and_repeats_no_sample(fsdp):
     plan = {"fsdp": fsdp, "epochs": 1, "trace": True, "noise": 0}
     launch("run", 3, term=[[0, 1]], **plan)
@@ -240,6 +244,7 @@ def test_two_supervisors_meet_by_name_and_both_end_at_a_bug_on_one():
     assert steps_saved("run")[-1] == 6
 
 
+@pytest.mark.slow
 def test_a_signal_to_onward_run_reaches_the_ranks():
     process = subprocess.Popen([*ONWARD_RUN, "--nproc", "2", "--", *script("run", epochs=1000, every=10_000)])
     until(Path("run/metrics.jsonl").exists, 120)

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("in_tmp_path")
 EXAMPLES, MISTAKEN = ROOT / "examples", SCRIPTS / "mistaken.py"
 
 
+@pytest.mark.slow
 def test_every_fault_is_struck_and_survived_and_nothing_is_left_behind(monkeypatch):
     os.mkdir("scratch")
     monkeypatch.setenv("ONWARD_DIR", "real")
@@ -49,6 +50,7 @@ def quickly(monkeypatch, script, *arguments, chosen=("kill",), steps=8):
 
 
 @pytest.mark.parametrize("command", ["gpt.py", "images.py", "gan.py", "accelerated.py", "compiled.py aot_eager"])
+@pytest.mark.quick("gpt.py", "gan.py", "images.py")
 def test_the_examples_resume_exactly(monkeypatch, command):
     name, *arguments = command.split()
     rows = quickly(
@@ -64,6 +66,7 @@ def test_fine_tuning_distilgpt2_resumes_exactly(monkeypatch, hub):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.quick("ddp")
 def test_the_parallel_example_resumes_exactly(monkeypatch, kind):
     def supervise(command, options, _):
         for _ in range(2):
@@ -79,6 +82,7 @@ def test_the_parallel_example_resumes_exactly(monkeypatch, kind):
 
 
 @pytest.mark.parametrize("untracked", ["decay", "optimizer", "scaler", "ema", "shaker", "enumerate"])
+@pytest.mark.quick("ema", "shaker")
 def test_what_is_not_tracked_resumes_exactly(monkeypatch, untracked):
     assert [row.exact for row in quickly(monkeypatch, MISTAKEN, untracked)] == [True, True]
 

@@ -153,6 +153,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("file", ["manifest.json", "state.json", "state.safetensors"])
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.quick("flipped-*", "missing-state.safetensors", "truncated-manifest.json")
 def test_a_damaged_checkpoint_is_passed_over(tmp_path, capsys, damage, file):
     train(tmp_path / "calm")
     crashed(train, tmp_path / "run", every=4, in_body=crash_at(9))

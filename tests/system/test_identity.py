@@ -56,6 +56,7 @@ def _with_optuna(kill):
 
 
 @pytest.mark.parametrize("sweep", [_by_hand, _with_optuna])
+@pytest.mark.quick("_by_hand")
 def test_a_sweep_that_passes_over_its_finished_trials_gives_each_its_own_run(sweep, monkeypatch):
     expected = [trial(rate) for rate in RATES]
     monkeypatch.setenv("ONWARD_DIR", "sweep")

@@ -360,6 +360,7 @@ def die_at_operation(directory, number):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_machine_may_be_lost_at_any_remote_operation(stride):
     train("calm", dataset=Noisy(nan=[7]), **_SHORT)
     for number in itertools.count(0, stride):

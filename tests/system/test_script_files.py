@@ -111,6 +111,7 @@ def stopped(at, **options):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.quick("0", "1")
 def test_killed_anywhere_and_on_any_machine_it_leaves_the_files_of_an_undisturbed_run(calm, mirror, seed):
     draw = random.Random(seed)
     options = {"mirror": mirror.as_uri(), "every": draw.choice([1, 3, 7])}

@@ -23,6 +23,7 @@ def _signalled_in_step_7(directory, number, send):
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT])
+@pytest.mark.quick("15-*", "2-killpg")
 def test_a_signal_finishes_the_step_and_saves(tmp_path, number, send):
     process = Forked(_signalled_in_step_7, tmp_path / "run", number, send).wait()
     assert process.code == 128 + number

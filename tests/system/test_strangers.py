@@ -64,6 +64,7 @@ def strew(root, draw, strangers):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.quick("0", "1")
 def test_whatever_is_done_to_a_run_and_its_mirror_no_stranger_s_file_is_lost(seed, monkeypatch):
     draw, strangers, url, reached = random.Random(seed), {}, Path("mirror").absolute().as_uri(), [0]
 

@@ -93,6 +93,7 @@ class Broken(Noisy):
 
 
 @pytest.mark.parametrize("how", ["kills_loading", "kills_step"])
+@pytest.mark.quick("kills_step")
 def test_a_sample_that_kills_the_process_is_found(how):
     said = supervised(*faulty(**{how: 21}))
     assert quarantined("run") == [21]
@@ -157,6 +158,7 @@ def test_a_crash_that_comes_whatever_the_data_halts_and_blames_no_sample():
         ({"options": {"keep": 0}}, 2, "keep is 0"),
     ],
 )
+@pytest.mark.quick("plan0*")
 def test_a_bug_a_halt_and_a_usage_error_are_not_restarted(plan, code, said):
     err = supervised(*faulty(**plan), code=code)
     assert said in err and "Restarting" not in err
@@ -187,6 +189,7 @@ def training_has_begun():
 
 
 @pytest.mark.parametrize(("number", "wrapped"), [(signal.SIGINT, False), (signal.SIGTERM, True)])
+@pytest.mark.quick("15-*")
 def test_a_signal_is_passed_on_once_and_the_state_is_saved(number, wrapped):
     command = faulty(**LONG)
     if wrapped:
@@ -222,6 +225,7 @@ def scontrol(tmp_path, monkeypatch):
     return lambda: Path("asked").read_text() if os.path.exists("asked") else ""
 
 
+@pytest.mark.slow
 def test_the_users_own_time_limit_saves_and_stops_and_leaves_the_job_alone(scontrol):
     supervised("--time-limit", "25s", *faulty(**LONG), code=143)
     assert steps_saved("run")[-1] == status("run")["step"] > 0

@@ -166,6 +166,7 @@ with onward.Run("run", {"model": model, "optimizer": torch.optim.SGD(model.param
 """
 
 
+@pytest.mark.slow
 def test_each_message_begins_a_line_of_its_own_under_a_progress_bar(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first = "import os\ndef first(name):\n    return not os.path.isdir(name) and not os.mkdir(name)\n"

@@ -136,6 +136,7 @@ OPTIMIZERS = [kind for kind in vars(optim).values() if isinstance(kind, type) an
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.quick("*-dtype1")
 def test_every_optimizer(tmp_path, kind, dtype):
     def make():
         model = (nn.Embedding(4, 4, sparse=True) if kind is optim.SparseAdam else nn.Linear(4, 4, bias=False)).to(dtype)
@@ -186,6 +187,7 @@ def with_groups(schedule, *, flipped=False, rates=(0.1, 0.05), **settings):
 
 @pytest.mark.parametrize("flipped", [False, True])
 @pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.quick("*-True")
 def test_every_scheduler_also_with_reordered_groups(tmp_path, name, flipped):
     make = functools.partial(with_groups, SCHEDULERS[name])
     assert_resumes(tmp_path, make, functools.partial(make, flipped=True) if flipped else None)
