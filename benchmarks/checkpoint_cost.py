@@ -74,6 +74,9 @@ def stall_and_load(scratch):
         contenders = {
             "copy": lambda: seconds(lambda: torch._foreach_copy_(copies, list(model))),
             "read": lambda: seconds(lambda: [one.sum() for one in model]),
+            "both": lambda: seconds(
+                lambda: [(one.sum(), to.copy_(one)) for one, to in zip(model, copies, strict=True)]
+            ),
             "stall": stall,
             "save": lambda: seconds(lambda: torch.save(model.state_dict(), pickled)),
             "async_save": partial(async_save, model, dcp.FileSystemWriter(scratch / "dcp")),
@@ -82,6 +85,7 @@ def stall_and_load(scratch):
     for name, peer in {"copy": "one memory copy", "save": "torch.save", "async_save": "async_save"}.items():
         show("Stall", times["stall"], times[name], peer)
     show("  the check for NaNs alone", times["read"], times["copy"], "one memory copy")
+    show("  the floor: each tensor checked, and copied from the cache", times["both"], times["copy"], "one memory copy")
     first, *others = saves_in(folder)
     print(f"  the first snapshot, into fresh memory: {first['stall']:.2f} s")
     print(f"  the write, in the background: {statistics.median(event['seconds'] for event in others):.2f} s")

@@ -49,6 +49,8 @@ def test_a_bad_sample_has_the_same_result_whether_it_is_seen_late_or_at_once(scr
     late = scripts.result(case.attached(every=100))
     at_once = scripts.result(case.attached("other", every=1, output="other-out"))
     assert_equal(late, at_once)
+    losses = [[one.loss for one in step_log.read(Folder(Path(name)))] for name in ("run", "other")]
+    assert case.options.get("by_hand") or losses[0] == losses[1]
     is_late = not case.options.get("reads") and (case.options or case.framework != "transformers")
     assert bool(is_late) == any("a loss, a gradient" in one["message"] for one in events("run", "rolled_back"))
     assert [one["index"] for one in events("run", "quarantined")] == list(case.bad)

@@ -362,6 +362,9 @@ def warm_up():
         "onward.drivers.run.run",
     ):
         importlib.import_module(name)
+    for name in ("deepspeed", "s3fs", "gcsfs", "adlfs"):  # the frameworks import these in each attempt, where they can
+        with suppress(ImportError):
+            importlib.import_module(name)
     importlib.import_module("transformers").EarlyStoppingCallback()
     gc.freeze()
     torch.set_num_threads(1)

@@ -18,6 +18,7 @@ _context.set_forkserver_preload(
     [
         "torch",
         "torch._dynamo",
+        "numpy.ma",
         "onward.drivers.run.run",
         "pytest",
         "hypothesis.strategies",

@@ -174,7 +174,9 @@ class Verification:
         They are NaN if they have not been waited for.
         """
         now = self._now
-        now.loss, now.norm, now.rate, now.is_awaited = loss, norm, self._rate(), math.isnan(loss)
+        now.loss, now.norm, now.rate = loss, norm, self._rate()
+        if math.isnan(loss):
+            self._log.expect_late(now)
         if not self.is_compared:
             return False
         now.random = xxhash.xxh32_intdigest(torch.default_generator.get_state().numpy().data)

@@ -18,6 +18,7 @@ import re
 import struct
 import zlib
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -80,8 +81,6 @@ class StepRecord:
     """Negative if they were probed straight after the update, and not at the end of the step."""
     on_device: int = 0
     """In the step after a checkpoint, a digest of what the devices hold of the batch, and of their random state."""
-    is_awaited: bool = False
-    """Whether the loss and the norm have yet to come from a device. It is not stored."""
 
     def fingerprint(self) -> bytes:
         return _RESULT.pack(*_result_of(self))
@@ -106,6 +105,7 @@ class StepLog:
         """A record that is awaited holds up those after it, since a file is in the order of steps."""
         self.unfinished: StepRecord | None = None
         """The present step, as far as it has got. It is written only if there is a flush before its end."""
+        self._awaited: deque[StepRecord] = deque(maxlen=4)
         self._named: dict[int, bytearray] = {}
         """For each source, a bit for each sample whose name has been written."""
 
@@ -165,18 +165,22 @@ class StepLog:
         self._waiting.append(record)
         self.unfinished = None
 
-    def note_late(self, step: int, loss: float, norm: float) -> None:
-        for one in (*self._waiting, self.unfinished):
-            if isinstance(one, StepRecord) and one.is_awaited and one.step == step:
-                one.loss, one.norm, one.is_awaited = loss, norm, False
+    def expect_late(self, record: StepRecord) -> None:
+        """Notes that its loss and norm have yet to come from a device."""
+        self._awaited.append(record)
 
-    def flush(self, *, awaited: bool = True) -> None:
-        """Writes the records, but those from an `awaited` one on only if told to."""
+    def note_late(self, step: int, loss: float, norm: float) -> None:
+        for one in [one for one in self._awaited if one.step == step]:
+            one.loss, one.norm = loss, norm
+            self._awaited.remove(one)
+
+    def flush(self, *, waits_from: float = math.inf) -> None:
+        """Writes the records, up to the first from that step on whose numbers have yet to come."""
         if (record := self.unfinished) is not None:
             self._waiting.append(_record(UNFINISHED, record.step, record.fingerprint()))
         ready, self.unfinished = [], None
         for one in self._waiting:
-            if isinstance(one, StepRecord) and one.is_awaited and not awaited:
+            if isinstance(one, StepRecord) and one.step >= waits_from and one in self._awaited:
                 break
             ready.append(_record(RESULT, one.step, one.fingerprint()) if isinstance(one, StepRecord) else one)
         del self._waiting[: len(ready)]
@@ -185,6 +189,7 @@ class StepLog:
 
     def close(self) -> None:
         self.flush()
+        self._awaited.clear()
         while self._descriptors:
             with suppress(OSError):
                 os.close(self._descriptors.popitem()[1])

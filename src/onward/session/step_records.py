@@ -15,4 +15,4 @@ def note_samples(records: Records, step: int, batches: list[LoadedBatch]) -> Non
             log.note_labels(step, [((label := loaded.label()).index, label.name)])
         elif not log.note_indices(step, loaded.cursor.source_id, loaded.indices, name_of):
             log.note_labels(step, [(one.index, one.name) for one in map(loaded.sample_id, range(len(loaded.indices)))])
-    log.flush(awaited=False)
+    log.flush(waits_from=step - 1)

@@ -29,7 +29,7 @@ class StepOnDevice(SimpleNamespace):
     def _known(self) -> Step:
         self.was_read = True
         if self._late is not None:
-            self._late.read()
+            self._take(self._late.read())
         return self._step
 
     def __getattr__(self, name: str) -> Any:
