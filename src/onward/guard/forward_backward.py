@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ class PassResult:
     loss: float = math.nan
     norm: float = math.nan
     norm_tensor: torch.Tensor | None = None
-    aux: Sequence[Any] = ()
+    aux: list[Any] = field(default_factory=list)
     divisors: Sequence[float] = ()
     """What each chunk's loss was divided by."""
     late: Readback | None = None
@@ -60,7 +60,6 @@ class _Pass:
     """What the chunks of one pass share."""
 
     result: PassResult
-    aux: list[Any]
     together: bool
     backward: bool
     factor: float
@@ -151,14 +150,13 @@ class ForwardBackward:
             idle = step_sync.chunk_count(comm, len(chunks)) - len(chunks)
             chunks, divisors = chunks + chunks[:1] * idle, divisors + [math.inf] * idle
         self._prepare_gradients(low_scale=low_scale)
-        aux: list[Any] = []
-        result, scaler = PassResult(aux=aux, divisors=divisors), self.executor.scaler
+        result, scaler = PassResult(divisors=divisors), self.executor.scaler
         factor = self._policy.min_scale / scaler.get_scale() if low_scale and scaler is not None else 1.0
-        one = _Pass(result, aux, together, backward, factor)
+        one = _Pass(result, together, backward, factor)
         for number, (chunk, divisor) in enumerate(zip(chunks, divisors, strict=True), 1):
             last = number == len(chunks)
             weightless = divisor == math.inf and (probing or one.total is not None or not last)  # its mean may be 0/0
-            aux.append(None)
+            result.aux.append(None)
             if not together and (weightless or result.fault):
                 continue
             self._heartbeat.beat()
@@ -201,11 +199,11 @@ class ForwardBackward:
 
         try:
             if around is None:
-                one.aux[-1] = executor.compute(batch, 1 / divisor or 1.0, before_backward)
+                result.aux[-1] = executor.compute(batch, 1 / divisor or 1.0, before_backward)
             elif result.fault is None:
                 with around:
                     self._before_forward(around)
-                    one.aux[-1] = executor.compute(batch, 1 / divisor or 1.0, before_backward)
+                    result.aux[-1] = executor.compute(batch, 1 / divisor or 1.0, before_backward)
         except Abandoned:
             return reached and not one.backward
         except Exception as error:
@@ -272,10 +270,10 @@ class ForwardBackward:
             shard[(0,) * shard.ndim].mul_(self._one_if_finite(sharding.local(loss)).to(shard))
         # The norm overflows before an optimizer's squares do, so it also catches gradients that are merely huge.
         norm = result.norm_tensor = self._norm(unscaled=not low_scale)
-        norm = norm if type(norm) is torch.Tensor else _whole(norm)
+        norm = _whole(norm)
         if scaler is not None and low_scale:
             norm = (norm / self._policy.min_scale).square().sqrt()
-        loss = loss if type(loss) is torch.Tensor else _whole(loss)
+        loss = _whole(loss)
         checks = [loss, norm]
         if (buffers := self._undo.magnitude(loss.device)) is not None:
             checks.append(buffers)

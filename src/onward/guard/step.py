@@ -112,12 +112,11 @@ class Guard:
     def begin(self, position: tuple[int, int, int], loaded_batches: list[LoadedBatch], *, grouped: bool) -> None:
         """Notes the step, epoch and batch number, and the batches that the loop's body is about to get."""
         self._position, self._loaded_batches, self.grouped, self.calls = position, loaded_batches, grouped, 0
-        if self._policy.audit:
-            self._audits.begin_step(position[0])
+        self._audits.begin_step(position[0])
         self.applied = False
         for optimizer in self._tracked.optimizers:
             optimizer.spent = False
-        for device in self._with_cudnn_dropout if self._with_cudnn_dropout and not self.loses_dropout else ():
+        for device in () if self.loses_dropout else self._with_cudnn_dropout:
             torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)  # cuDNN then seeds itself from it
 
     def whole_batch(self) -> list[tuple[DataCursor, SampleId]]:
@@ -306,9 +305,7 @@ class Guard:
         )
 
     def _is_audited(self, step: int) -> bool:
-        return (bool(self._policy.audit) and self._audits.is_due(step)) or step == self._health.integrity.replays(
-            by_replicas=False
-        )
+        return self._audits.is_due(step) or step == self._health.integrity.replays(by_replicas=False)
 
     def note_update(self, optimizer: OptimizerHandler) -> None:
         """Digests the weights if the next step is audited, to see whether they stay as they are until its update."""

@@ -81,8 +81,8 @@ class Quarantine:
         return any(first <= step < until for first, until in self._excluded_from[source].get(key or "", ()))
 
     def found_in_step(self, step: int, call: int, rank: int) -> list[QuarantineEntry]:
-        found = self._by_step.get(step, [])
-        return found and [one for one in found if one.stage == "step" and one.call <= call and one.rank == rank]
+        found = self._by_step.get(step, ())
+        return [one for one in found if one.stage == "step" and one.call <= call and one.rank == rank]
 
     def has_entries_at(self, step: int) -> bool:
         return step in self._by_step

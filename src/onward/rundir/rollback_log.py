@@ -150,7 +150,8 @@ class RollbackLog:
         self.decision_log.add({"kind": "retry", "step": step, "number": len(self.decision_log.records)})
 
     def limit_at(self, step: int) -> ChunkLimit:
-        if not (self._limits and (in_force := [limit for since, limit in self._limits if since <= step])):
+        in_force = [limit for since, limit in self._limits if since <= step]
+        if not in_force:
             return NO_LIMIT
         sizes = [limit.samples for limit in in_force if limit.samples]
         return ChunkLimit(min(sizes, default=None), max(limit.halvings for limit in in_force))

@@ -84,8 +84,7 @@ class Body:
                 self._end_bounds_check()
             verification.after_body(None if guard.calls else (self._loss, updates.norm))
             self._rehearsal.step_seconds = time.monotonic() - self._began
-            if self._rehearsal.signal:
-                self._rehearsal.finish()
+            self._rehearsal.finish()
             verification.note_result(applied=guard.applied or not (guard.calls or updates.refused))
             if guard.expects_calls and guard.applied:
                 guard.note_update(self._tracked.optimizers[0])

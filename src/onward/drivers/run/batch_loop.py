@@ -62,9 +62,9 @@ class BatchLoop:
                         loaded = session.fetch(data, group)
                     except Interrupted:
                         continue
-                    if loaded is None and session.position.kind != "steps" and not session.settle():
-                        continue  # the epoch's tail must not validate or save weights that have gone bad
                     if loaded is None:
+                        if session.position.kind != "steps" and not session.settle():
+                            continue  # the epoch's tail must not validate or save weights that have gone bad
                         self._half_read, exhausted = None, True
                         return True
                     try:
