@@ -26,14 +26,30 @@ DRIVERS = {
     "lightning by hand": Case("lightning", noise=0.0, options={"by_hand": True}),
 }
 
+SCALED = {
+    f"{name}, {kind}{', accumulating' * (accumulate > 1)}": replace(DRIVERS[name], scaler=kind, accumulate=accumulate)
+    for name in ("run", "transformers unfiltered", "lightning")
+    for kind in ("plain", "fused")
+    for accumulate in (1, 3)
+}
 
-def every_driver(*quick):
-    cases = [pytest.param(case, id=name, marks=() if name in quick else slow) for name, case in DRIVERS.items()]
+
+def every_driver(*quick, among=DRIVERS):
+    cases = [pytest.param(case, id=name, marks=() if name in quick else slow) for name, case in among.items()]
     return pytest.mark.parametrize("case", cases)
 
 
 def _causes(run="run"):
     return [one.get("cause") for one in events(run, "inexact")]
+
+
+@slow
+@pytest.mark.parametrize("name", ["run", "lightning"])
+def test_ranks_that_share_their_gradients_go_back_for_a_late_fault(scripts, name):
+    case = _scaled(DRIVERS[name])
+    calm = scripts.result(case.attached("calm", every=100, output="calm-out"), 2)
+    assert_equal(scripts.result(case.attached(every=100, trouble={15: "nan"}), 2), calm)
+    assert len(events("run", "rolled_back")) == 1
 
 
 @every_driver("run by hand")
@@ -45,7 +61,8 @@ def test_kills_and_passing_faults_change_no_bit(scripts, case):
 
 @every_driver("run", "lightning")
 def test_a_bad_sample_has_the_same_result_whether_it_is_seen_late_or_at_once(scripts, case):
-    case = replace(case, rows=96, epochs=1, bad={_late_row(scripts, case): "nan"})
+    case = replace(case, rows=96, epochs=1)
+    case = replace(case, bad={_late_row(scripts, case): "nan"})
     late = scripts.result(case.attached(every=100))
     at_once = scripts.result(case.attached("other", every=1, output="other-out"))
     assert_equal(late, at_once)
@@ -59,7 +76,7 @@ def test_a_bad_sample_has_the_same_result_whether_it_is_seen_late_or_at_once(scr
 
 def _late_row(scripts, case):
     """Returns a sample that comes after the first steps, which are always checked at once."""
-    scripts.result(replace(case, rows=96, epochs=1).attached("order", every=100, output="order-out"))
+    scripts.result(case.attached("order", every=100, output="order-out"))
     return next(step_log.read(Folder(Path("order")), 7)).samples[0][1]
 
 
@@ -74,21 +91,66 @@ def test_noise_gives_no_false_alarm_and_hides_no_lost_state(scripts, case, noise
     assert _causes()[-1] == "replay"
 
 
-@every_driver("run", "run that reads its loss", "run by hand", "transformers", "lightning")
-def test_a_healthy_step_adds_no_stall(scripts, case):
+@every_driver(
+    "run", "run that reads its loss", "run by hand", "transformers", "lightning", "run, fused",
+    "lightning, plain, accumulating", among=DRIVERS | SCALED,
+)  # fmt: skip
+def test_a_healthy_step_adds_no_stall_and_no_wait(scripts, case):
     def stalls(run):
         Path(".stalls").write_text("")
         run()
-        counts = list(map(int, Path(".stalls").read_text().split()))
-        return counts[-1] - counts[10]
+        counts = [list(map(int, line.split())) for line in Path(".stalls").read_text().splitlines()]
+        return [last - first for first, last in zip(counts[-19], counts[-1], strict=True)]
 
-    own, quiet = 19 if case.options.get("reads") else 0, {"eval_steps": 99, "save_steps": 99, "logging_steps": 99}
+    quiet = {"eval_steps": 99, "save_steps": 99, "logging_steps": 99}
     if case.framework != "run":  # the device is waited for before the script validates or saves
         quiet = quiet if case.framework == "transformers" else {"val_check_interval": 1.0, "log_every_n_steps": 99}
         case = replace(case, options=case.options | quiet)
-    case = replace(case, rows=120, epochs=1)
+    case = replace(case, rows=144, epochs=1, calm=True)
     attached = stalls(lambda: scripts.result(case.attached(every=100)))
-    assert attached == (own if case.framework == "run" else stalls(lambda: scripts.alone(case)))
+    own = 18 if case.options.get("reads") else 18 // case.accumulate if case.scaler == "plain" else 0
+    alone = [own, own] if case.framework == "run" else stalls(lambda: scripts.alone(case))
+    if case.framework == "transformers" and case.options.get("logging_nan_inf_filter", True):
+        alone[1] += alone[0]  # the guard waits for the same work as the Trainer's filter, just before it
+    assert attached == alone
+
+
+def _scaled(case, **changes):
+    options = {"val_check_interval": 1.0} if case.framework == "lightning" else {}
+    return replace(case, rows=48 * case.accumulate, options=case.options | options, **changes)
+
+
+@every_driver("run, fused", "lightning, fused, accumulating", among=SCALED)
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
+def test_an_overflow_that_is_seen_late_costs_no_replay_and_changes_no_bit(scripts, case, ranks):
+    if ranks > 1 and case.framework == "transformers":
+        pytest.skip("Accelerate cannot spread a model over simulated devices.")
+    case = _scaled(case)
+    late = scripts.result(case.attached(every=100), ranks)
+    assert_equal(late, scripts.result(case.attached("other", every=1, output="other-out"), ranks))
+    assert late["scaler"]["scale"] < 2**24 and not events("run", "rolled_back")
+    assert case.framework == "run" or assert_equal(late, scripts.alone(case, ranks)) is None
+    assert_exact()
+
+
+@every_driver("transformers unfiltered, fused, accumulating", among=SCALED)
+def test_kills_and_passing_faults_among_overflows_change_no_bit(scripts, case):
+    case = _scaled(case)
+    trouble = {at * case.accumulate: kind for at, kind in {9: "kill", 14: "stop", 22: "nan", 31: "kill"}.items()}
+    calm = scripts.result(case.attached("calm", every=100, output="calm-out"))
+    assert_equal(scripts.result(case.attached(every=8, trouble=trouble), restarts=3), calm)
+    assert_exact()
+
+
+@every_driver("run, fused", among=SCALED)
+def test_a_scaler_does_not_hide_a_bad_gradient_that_is_seen_late(scripts, case):
+    case = _scaled(case, epochs=1, calm=True)
+    case = replace(case, bad={_late_row(scripts, case): "gradient"})
+    late = scripts.result(case.attached(every=100))
+    assert_equal(late, scripts.result(case.attached("other", every=1, output="other-out")))
+    assert [one["index"] for one in events("run", "quarantined")] == list(case.bad)
+    assert late["scaler"]["scale"] == 2**10
+    assert len(events("run", "rolled_back")) == (case.framework != "run" or case.scaler == "fused")
 
 
 UNEDITED = """

@@ -59,6 +59,9 @@ class Case:
     """One of fsdp, fsdp2, zero1, zero2 and zero3."""
     noise: float | None = None
     """With a number, it trains on the simulated device, whose kernels then differ by that much."""
+    scaler: str = ""
+    """One of plain and fused, for its optimizer. The gradients then overflow every few steps, unless it is `calm`."""
+    calm: bool = False
 
     def attached(self, directory="run", every=2, **changes):
         policy = changes.pop("policy", None)
@@ -74,7 +77,7 @@ def _sample(case, row):
     noise = 0.01 * (torch.rand(4) + random.random() + np.random.rand())
     return {
         "points": points * torch.nan if case.bad.get(row) == "nan" else points + noise,
-        "ids": torch.tensor(99 if case.bad.get(row) == "id" else row % 5),
+        "ids": torch.tensor(99 if case.bad.get(row) in ("id", "gradient") else row % 5),
         "labels": points.sum(),
     }
 
@@ -127,10 +130,14 @@ class Network(torch.nn.Module):
         self.calls += self.training
         points, ids, labels = (one.to(self.table.weight.device) for one in (points, ids, labels))
         if self.training and self.case.noise is not None:
+            torch.__future__.set_swap_module_params_on_conversion(False)  # it has moved, and DDP holds its parameters
             with open(".stalls", "a") as stalls:
-                print(simulated_device.state.stalls, file=stalls)
+                print(simulated_device.state.stalls, simulated_device.state.waits, file=stalls)
             labels = labels * float(os.environ.get("UNSTORED", 1))
-        loss = (self.layers(points + self.table(ids))[:, 0] - labels).square().mean()
+        found = self.layers(points + self.table(ids % 5 if self.case.scaler else ids))[:, 0]
+        loss = ((found.half().float() if self.case.scaler else found) - labels).square().mean()
+        if "gradient" in self.case.bad.values():  # the root of 0 has no slope
+            loss = loss + (found * (ids < 5)).abs().sqrt().mean() * 0.01
         loss = loss * self.gain * self.factor() if self.training and self.case.hidden else loss
         kind = self.case.trouble.get(self.calls if self.training else -self.calls, "")
         if self.training and "memory" in self.case.trouble.values() and len(points) > 2:
@@ -196,6 +203,19 @@ def _training_loader(case):
     return _loader(case, dataset, shuffle=not case.stream, collate_fn=Collator(case))
 
 
+def _adam(case, parameters):
+    return torch.optim.Adam(parameters, case.rate, fused=case.scaler == "fused" or None)
+
+
+def _scaler(case):
+    device, growth = "cpu" if case.noise is None else "sim", 1000 if case.calm else 3
+    return torch.amp.GradScaler(device, 2.0**10, 8.0, 0.125, growth) if case.scaler else None
+
+
+def _scale_of(scaler):
+    return {} if scaler is None else {"scaler": scaler.state_dict()}
+
+
 def _own_loop(case):
     """Without `attach` it is an undisturbed run, since a `Run` draws the order of the data in its own way."""
     network = trained = Network(case).to("cpu" if case.noise is None else "sim:0")
@@ -204,10 +224,11 @@ def _own_loop(case):
         torch.distributed.init_process_group("gloo")
         trained, sampler = torch.nn.parallel.DistributedDataParallel(network), torch.utils.data.DistributedSampler
         loader = _loader(case, Rows(case), sampler=sampler(Rows(case)), collate_fn=Collator(case))
-    optimizer = torch.optim.Adam(network.parameters(), case.rate)
+    optimizer, scaler = _adam(case, network.parameters()), _scaler(case)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
     options = {key: one for key, one in (case.attach or {"directory": case.output}).items() if one is not None}
-    with onward.Run(tracked={"model": network, "optimizer": optimizer}, progress=False, **options) as run:
+    tracked = {"model": network, "optimizer": optimizer, "scaler": scaler}
+    with onward.Run(tracked=tracked, progress=False, **options) as run:
         for _ in run.epochs(case.epochs):
             for batch in run.batches(loader, group=case.accumulate):
                 if case.options.get("by_hand"):
@@ -222,7 +243,7 @@ def _own_loop(case):
             history.append(float(averages.update()))
             if len(history) > case.patience > 0:
                 break
-    return network.state_dict() | {"history": history, "steps": run.position.step}
+    return network.state_dict() | {"history": history, "steps": run.position.step} | _scale_of(scaler)
 
 
 def _transformers(case):
@@ -253,11 +274,14 @@ def _transformers(case):
         train_dataset=(Stream if case.stream else Rows)(case), eval_dataset=Rows(Case("", rows=8)),
         data_collator=Collator(case),
     )  # fmt: skip
+    if case.scaler:  # Accelerate makes one only for a GPU
+        trainer.optimizer, trainer.accelerator.scaler = _adam(case, trainer.model.parameters()), _scaler(case)
     ended = trainer.train(case.resume)
     history = [
         {key: one[key] for key in ("step", "loss", "eval_loss") if key in one} for one in trainer.state.log_history
     ]
     facts = {"history": history, "steps": ended.global_step, "loss": ended.training_loss, "average": average.total}
+    facts |= _scale_of(trainer.accelerator.scaler)
     return (
         sharded_on_cpu.weights(trainer.model) | facts | {"best": Path(trainer.state.best_model_checkpoint or "").name}
     )
@@ -315,7 +339,7 @@ def _lightning(case):
         def configure_optimizers(self):
             if case.workers:  # as for a one-cycle schedule; it opens the loader early
                 assert self.trainer.estimated_stepping_batches
-            optimizer = torch.optim.Adam(self.parameters(), case.rate)
+            optimizer = _adam(case, self.parameters())
             return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)]
 
     best = library.callbacks.ModelCheckpoint(
@@ -332,12 +356,14 @@ def _lightning(case):
         options["logger"] = [getattr(library.loggers, kind)(**named) for kind, named in options["logger"]]
     options |= sharded_on_cpu.lightning_options(case.sharding)
     options |= {} if case.noise is None else simulated_device.lightning_options(library)
+    if (scaler := _scaler(case)) is not None:
+        options["plugins"] = library.plugins.MixedPrecision("16-mixed", "cpu", scaler)
     trainer, module = library.Trainer(default_root_dir=case.output, **options), Module()
     trainer.fit(module, ckpt_path=case.resume)
     if "ships" in case.options:
         trainer.validate(module, ckpt_path="best", verbose=False)
     facts = {"history": module.history, "steps": trainer.global_step, "best": Path(best.best_model_path).name}
-    return sharded_on_cpu.weights(module.network) | facts
+    return sharded_on_cpu.weights(module.network) | facts | _scale_of(scaler)
 
 
 def script(case):

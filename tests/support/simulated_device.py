@@ -172,8 +172,16 @@ def lightning_options(library):
         def setup_device(self, device):
             pass
 
-    class Staying(library.strategies.SingleDeviceStrategy):
+    class Staying(library.strategies.DDPStrategy if "RANK" in os.environ else library.strategies.SingleDeviceStrategy):
+        root_device = torch.device("sim:0")
+
+        def determine_ddp_device_ids(self):
+            return None
+
         def teardown(self):
             """A wrapper cannot always be moved back to the host."""
 
-    return {"strategy": Staying("sim:0", Simulated()), "accelerator": "auto"}
+    if "RANK" in os.environ:  # Lightning would bind the group to the device
+        torch.distributed.init_process_group("gloo")
+    options = {"process_group_backend": "gloo"} if "RANK" in os.environ else {"device": "sim:0"}
+    return {"strategy": Staying(accelerator=Simulated(), **options), "accelerator": "auto"}

@@ -307,3 +307,41 @@ def test_one_rank_may_read_its_results_while_another_does_not():
         assert all(one.ok() for one in on_two_ranks(_first_rank_reads, directory, trouble))
     assert_equal(onward.load("run"), onward.load("calm"))
     assert [one["step"] for one in events("run", "rolled_back")] == [16]
+
+
+def _overflowing(directory, *, reads, drifts=False, until=None, nan_at=None):
+    """Its scale grows too high every few steps."""
+    simulated_device.install()
+    onward.seed(0, deterministic=True)
+    model, applied = Network("sim:0", "sim:0"), []
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    scaler = torch.amp.GradScaler("sim", 2.0**10, 8.0, 0.125, 3)
+
+    def loss_fn(batch):
+        loss = model(batch).half().float() * (1 + drifts * run.position.step / 100)
+        return loss * torch.nan if run.position.step == nan_at and first_time("spoilt") else loss
+
+    with onward.Run(directory, {"model": model, "optimizer": optimizer, "scaler": scaler}, every=100) as run:
+        for batch in run.steps(lambda _: torch.randn(4, 3), 30):
+            applied.append(run.step(loss_fn, batch, clip=0.1))
+            assert not reads or applied[-1].loss
+            if run.position.step == until:
+                break
+    print([(one.loss, one.applied) for one in applied])
+
+
+@pytest.mark.parametrize("options", [{}, {"drifts": True}, {"until": 14}], ids=str)
+def test_an_overflow_costs_a_replay_only_if_its_pass_cannot_be_repeated_and_then_only_once(options):
+    at_once = Forked(_overflowing, "calm", reads=True, **options).ok()
+    assert Forked(_overflowing, "run", reads=False, **options).ok().out == at_once.out
+    assert at_once.out.count("False") > 2 and ("until" not in options or at_once.out.endswith("False)]\n"))
+    assert_equal(onward.load("run"), onward.load("calm"))
+    assert len(events("run", "rolled_back")) == ("drifts" in options)
+    assert_equal(*([one.applied for one in step_log.read(Folder(Path(name)))] for name in ("run", "calm")))
+
+
+def test_a_break_just_after_an_unchecked_fault_halts_and_the_next_start_ends_rightly():
+    Forked(_overflowing, "calm", reads=True, until=13).ok()
+    assert "Run again" in Forked(_overflowing, "run", reads=False, until=13, nan_at=13).wait().err
+    Forked(_overflowing, "run", reads=False, until=13, nan_at=13).ok()
+    assert_equal(onward.load("run"), onward.load("calm"))

@@ -119,7 +119,7 @@ class MicroBatchPasses(ForwardBackward):
 
     def run(self, chunks: list[Chunk], *, low_scale: bool = False) -> PassResult:
         result = super().run(chunks, low_scale=low_scale)
-        if len(chunks) > 1 and self.executor.may_count_calls and self._undo.changes_attributes_of("trainer"):
+        if len(chunks) > 1 and self.executor.may_count_calls and self.copies.changes_attributes_of("trainer"):
             raise Halt(
                 f"The batch does not fit into memory, and cannot be trained in parts: {self.executor.may_count_calls} "
                 "keeps a state from one call of training_step to the next, and might leave a part out. Lower the batch "
@@ -129,6 +129,8 @@ class MicroBatchPasses(ForwardBackward):
 
     def end_in_overflow(self) -> None:
         self.accumulation.overflowed = True
+
+    note_skipped = end_in_overflow
 
     def _norm(self, *, unscaled: bool) -> torch.Tensor:
         if self.accumulation.overflowed and unscaled:

@@ -100,13 +100,14 @@ class ForwardBackward:
         parameters: list[torch.Tensor],
     ) -> None:  # fmt: skip
         self._policy, self._tracked, self._ranks, self._heartbeat = policy, tracked, ranks, heartbeat
-        self._undo, self.executor, self.parameters = undo, executor, parameters
+        self.copies, self.executor, self.parameters = undo, executor, parameters
         undo.save()
         self.mark = tracked.mark_step()
         self._flags = ranks.parallel.flags()
 
-    def from_here(self, undo: Undo) -> ForwardBackward:
+    def from_here(self) -> ForwardBackward:
         """Returns another, which puts things back as they are now."""
+        undo = self.copies.fork()
         return type(self)(self._policy, self._tracked, self._ranks, self._heartbeat, self.executor, undo, [])
 
     def undo(self) -> None:
@@ -117,7 +118,7 @@ class ForwardBackward:
     def restore(self) -> None:
         """Does as `undo`, but keeps the gradients."""
         self.checks_late = False
-        self._undo.restore()
+        self.copies.restore()
         self.batch_undo.restore()
         self._tracked.return_to(self.mark)
         self._ranks.parallel.set_flags(self._flags)
@@ -130,6 +131,9 @@ class ForwardBackward:
         """Lets the scaler lower its scale, in place of the update."""
         assert self.executor.scaler is not None
         self.executor.scaler.update()
+
+    def note_skipped(self) -> None:
+        """Is called if the overflow is found later, when the scaler may have had its turn."""
 
     def probe(self, chunks: list[Chunk], *, backward: bool = True) -> PassResult:
         """Makes a pass on this rank alone, with its ids checked, and undoes it. It belongs in `Parallel.probing`."""
@@ -217,7 +221,7 @@ class ForwardBackward:
 
     def _one_if_finite(self, loss: torch.Tensor) -> torch.Tensor:
         """Returns exactly 1, or NaN if the loss or a buffer is not finite. Nothing waits for the device."""
-        return loss.reshape(()) * 0 + self._undo.zero_if_finite(loss.device) + 1
+        return loss.reshape(()) * 0 + self.copies.zero_if_finite(loss.device) + 1
 
     def own_shard(self) -> torch.Tensor | None:
         """Returns this rank's part of some gradient, unless all its parts are empty."""
@@ -256,7 +260,7 @@ class ForwardBackward:
         elif result.fault is not None and result.fault.error is not None:
             result.fault.release()  # or a retry would need room for this pass's activations beside its own
             result.aux = []
-        self._undo.end_audit()
+        self.copies.end_audit()
         return result
 
     def _norm(self, *, unscaled: bool) -> torch.Tensor:
@@ -275,7 +279,7 @@ class ForwardBackward:
             norm = (norm / self._policy.min_scale).square().sqrt()
         loss = _whole(loss)
         checks = [loss, norm]
-        if (buffers := self._undo.magnitude(loss.device)) is not None:
+        if (buffers := self.copies.magnitude(loss.device)) is not None:
             checks.append(buffers)
         if loss.is_cpu:
             values = list(map(torch.Tensor.item, checks))
@@ -288,7 +292,7 @@ class ForwardBackward:
         result.loss, result.norm = values[:2]
         if not math.isfinite(result.loss):
             result.fault = Fault(FaultKind.NON_FINITE, f"gives {_a(result.loss)} loss")
-        elif not math.isfinite(values[-1]) and (flaw := self._undo.first_flaw()):
+        elif not math.isfinite(values[-1]) and (flaw := self.copies.first_flaw()):
             result.fault = Fault(FaultKind.NON_FINITE, flaw)
         elif not math.isfinite(result.norm):
             result.fault = Fault(FaultKind.NON_FINITE, f"gives {_a(result.norm)} gradient", in_gradient=True)

@@ -51,7 +51,7 @@ class LateChecks:
     ) -> None:  # fmt: skip
         self._policy, self._comm, self._records = policy, comm, records
         self._on_loss, self._on_divergence = on_loss, on_divergence
-        self._waiting: deque[tuple[int, int | None, Readback]] = deque()
+        self._waiting: deque[tuple[int, int | None, Readback, bool]] = deque()
         self._step, self._bad_step = 0, math.inf
         self.loss = math.nan
         """The latest that has been read."""
@@ -59,6 +59,8 @@ class LateChecks:
         """Whether any step may be checked late. It is the same on all ranks."""
         self.allowed = False
         """Whether the present one may."""
+        self.failed_overflow: Callable[[], float] = lambda: math.inf
+        """Returns the step of a scaler's overflow that proves to be a fault. All ranks call it together."""
 
     def begin_step(self, step: int, *, wanted: bool) -> None:
         """After any fault the steps are waited for, for a while, so that many faults do not cost many replays."""
@@ -71,25 +73,31 @@ class LateChecks:
         if self._waiting and not self.allowed:
             self.read()
 
-    def add(self, values: Readback, call: int | None = None) -> None:
-        """Takes numbers of the present step. With a `call`, they begin with its loss and any norm."""
-        self._waiting.append((self._step, call, values))
+    def add(self, values: Readback, call: int | None = None, *, scaled: bool = False) -> None:
+        """Takes numbers of the present step. With a `call`, they begin with its loss and any norm.
+
+        If they are `scaled`, the norm is for `failed_overflow` to judge.
+        """
+        self._waiting.append((self._step, call, values, scaled))
 
     def read(self, before: float = math.inf) -> bool:
         """Reads this rank's numbers of the steps before that one. Returns whether any so far was not finite."""
         while self._waiting and self._waiting[0][0] < before:
-            step, call, waiting = self._waiting.popleft()
-            if not all(map(math.isfinite, values := waiting.read())):
+            step, call, waiting, scaled = self._waiting.popleft()
+            values = waiting.read()
+            if not all(map(math.isfinite, values[::2] if scaled else values)):
                 self._bad_step = min(self._bad_step, step)
             elif call is not None and self._bad_step == math.inf:
                 self.loss, norm = [*values, math.nan][:2]
-                self._on_loss(step, call, self.loss, norm)
+                if not (skipped := scaled and not math.isfinite(norm)):
+                    self._on_loss(step, call, self.loss, norm)
                 if not call:
-                    self._records.step_log.note_late(step, self.loss, norm)
+                    self._records.step_log.note_late(step, None if skipped else (self.loss, norm))
         return self._bad_step < math.inf
 
     def settle(self) -> bool:
         """Judges all steps so far, on all ranks together. Returns False for a divergence."""
+        self._bad_step = min(self.failed_overflow(), self._bad_step)
         if not self._comm.any(self.read()):
             return True
         step, self._bad_step = min(self._comm.all_gather(self._bad_step)), math.inf

@@ -26,6 +26,7 @@ from onward.guard.forward_backward import ForwardBackward, PassResult, RanksOutO
 from onward.guard.health_monitor import HealthMonitor
 from onward.guard.late import Readback
 from onward.guard.micro_batch import Chunk, MicroBatch, Split, joined_aux
+from onward.guard.overflows import Overflows
 from onward.guard.recovery import Recovery, StepContext
 from onward.guard.reproduction import Replay
 from onward.guard.undo import Undo
@@ -83,6 +84,8 @@ class Guard:
         self._health, self._undo = health, Undo(tracked)
         self._recovery = Recovery(policy, tracked, ranks, records, process, health, replay, compiled=compiled)
         self._audits = Audits(policy, ranks.comm, records.journal)
+        self._overflows = Overflows(policy, tracked, ranks.comm, self._report_lost)
+        health.late.failed_overflow = self._overflows.failed_step
         self._audits_first_try = False
         self._audited: set[int] = set()
         """The calls of `run.step` in the body whose effect on the model has been audited."""
@@ -170,15 +173,13 @@ class Guard:
     def step(self, executor: StepExecutor, batch: Any, split: Split | None) -> Step:
         """Makes one checked update from `batch`, which `split` can cut into smaller ones."""
         if devices.is_capturing():
-            raise UsageError("run.step reads the loss, so a CUDA graph cannot capture it. Capture a step made by hand.")
+            raise UsageError("A CUDA graph cannot capture the checks of run.step. Capture a step that is made by hand.")
         optimizer, step = executor.optimizer, self._position[0]
         call, self.calls = self.calls, self.calls + 1
         if self._undo.refresh():
             self._tracked.excuse_new_buffers()
         ctx = self._step_context(executor, batch, split, call)
-        # A scaler's ordinary overflow can be told from a fault only before the update.
-        waits = executor.waits or executor.scaler is not None or ctx.limit is not NO_LIMIT
-        ctx.passes.checks_late, self.late = self._health.late.allowed and not waits, None
+        ctx.passes.checks_late, self.late = self._health.late.allowed and self._can_check_late(ctx), None
         optimizer.spent, self._tracked.by_hand = True, False
         if optimizer.keeps_gradients is not False and gradients.are_cleared_to_none(optimizer.target):
             optimizer.keeps_gradients = False
@@ -206,17 +207,25 @@ class Guard:
         self.applied |= self.latest.applied
         return self.latest
 
+    def _can_check_late(self, ctx: StepContext) -> bool:
+        if ctx.passes.executor.waits or ctx.limit is not NO_LIMIT:
+            return False
+        # A fused optimizer whose first update is skipped may be left with a state that was never written.
+        is_usual = ctx.call in self._recovery.last_healthy and not self._changes_batches
+        return ctx.passes.executor.scaler is None or (is_usual and self._overflows.can_wait(ctx))
+
     def _try_until_settled(self, ctx: StepContext) -> Step:
         passes, comm, verification = ctx.passes, self._ranks.comm, self._verification
         # The first pass of a replayed step that is run twice, to see whether its kernels repeat.
         twice: Outcome | None = None
         # A framework's last micro-batch is repeated together with the earlier ones.
         audited, repeating = self._is_audited(ctx.step) and passes.executor.last, False
+        made_way = False
         while True:
             chunks = ctx.chunks()
             if self._records.quarantine.has_entries_at(ctx.step) and comm.any(not chunks):
                 return NOT_APPLIED
-            again = repeating or ctx.first_fault is not None
+            again = repeating or made_way or ctx.first_fault is not None
             first = twice is None and not again
             make = self._audits.timed()(self._pass) if repeating else self._pass
             result, flags = make(ctx, chunks, first=first, again=again)
@@ -224,9 +233,15 @@ class Guard:
             if (again and self._goes_back(ctx)) or (audited and not self._weights_rested(ctx)):
                 self._discard(passes)
                 return NOT_APPLIED
-            if flags.failed:
+            if passes.executor.scaler is not None and self._overflows.has_come():
+                del result
+                self._discard(passes)
+                if not (made_way := self._health.late.settle()):
+                    return NOT_APPLIED
+            elif flags.failed:
                 self._audits.forget_passes()
-                if not flags.failed_forward and self._overflowed(ctx, chunks):
+                if not flags.failed_forward and self._overflows.ends_step(ctx):
+                    result.loss = result.loss if result.late is None else result.late.read()[0]
                     return Step(result.loss, self._aux(ctx, chunks, result), result.norm, False)
                 del result
                 self._discard(passes)
@@ -328,8 +343,8 @@ class Guard:
 
     def _worst_sample(self, ctx: StepContext) -> tuple[int, int] | None:
         """Computes only losses, and puts back all that they change. The step's gradients are left as they are."""
-        undo, executor = self._undo.fork(), ctx.passes.executor
-        after_pass = ctx.passes.from_here(undo)
+        after_pass, executor = ctx.passes.from_here(), ctx.passes.executor
+        undo = after_pass.copies
 
         def loss_of(batch: Any) -> float:
             undo.begin_audit()
@@ -350,7 +365,7 @@ class Guard:
     def _apply(self, ctx: StepContext, chunks: list[Chunk], result: PassResult, *, spike: bool) -> Step:
         examine = functools.partial(self._examine_spike, ctx)
         if result.late is not None:
-            self._health.late.add(result.late, ctx.call)
+            self._health.late.add(result.late, ctx.call, scaled=ctx.passes.executor.scaler is not None)
             self.late, applied = result.late, True
         else:
             applied = self._health.accepts(ctx.step, ctx.call, result.loss, result.norm, spike=spike, examine=examine)
@@ -359,6 +374,8 @@ class Guard:
             ctx.passes.executor.apply(ctx.passes.parameters, result.norm_tensor, result.norm)
             torch.clear_autocast_cache()  # under an outer autocast block, the cast weights would go stale
             self._recovery.last_healthy[ctx.call] = [chunks[0].batch]
+            if ctx.passes.executor.scaler is not None and self._health.late.is_possible:
+                self._overflows.keep(ctx, result.late)
             if not self.expects_calls:
                 self.note_update(ctx.passes.executor.optimizer)
         else:
@@ -393,25 +410,6 @@ class Guard:
         if (scaler := passes.executor.scaler) is not None:
             scaler._per_optimizer_states.clear()  # it allows one unscaling for each update
         passes.undo()
-
-    def _overflowed(self, ctx: StepContext, chunks: list[Chunk]) -> bool:
-        """Tells a scaler's ordinary overflow, which goes away at a low scale, and ends it as a plain loop would."""
-        scaler = ctx.passes.executor.scaler
-        if scaler is None or scaler.get_scale() <= self._policy.min_scale:
-            return False
-        # A plain loop makes only the first pass, so all that this has left is put back after the second.
-        undo = self._undo.fork()
-        after_first = ctx.passes.from_here(undo)
-        undo.begin_audit()
-        ctx.passes.undo()
-        failed = self._ranks.comm.any(ctx.passes.run(chunks, low_scale=True).fault is not None)
-        undo.end_audit()
-        after_first.undo()
-        self._report_lost(ctx, [*self._undo.lost, *undo.changed] if failed else undo.lost)
-        if failed:
-            return False
-        ctx.passes.end_in_overflow()
-        return True
 
     @staticmethod
     def _aux(ctx: StepContext, chunks: list[Chunk], result: PassResult) -> Any:

@@ -71,6 +71,11 @@ class Undo:
         other.refresh()
         return other
 
+    def hand_over(self) -> Undo:
+        """Returns another that has the present copies, whose memory this one then leaves alone."""
+        other, self._copies = shallow_copy(self), {}
+        return other
+
     def changes_attributes_of(self, name: str) -> bool:
         return any(one.startswith(f"{name}.") for one in self._objects.names)
 

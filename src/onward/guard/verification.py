@@ -222,7 +222,7 @@ class Verification:
         self._write()
 
     def note_result(self, *, applied: bool) -> None:
-        self._now.applied = applied
+        self._now.applied = applied and self._now.applied is not False
         self._log.note_result(self._now)
 
     def _warn_of_no_rate(self) -> None:

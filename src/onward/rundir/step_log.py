@@ -169,9 +169,13 @@ class StepLog:
         """Notes that its loss and norm have yet to come from a device."""
         self._awaited.append(record)
 
-    def note_late(self, step: int, loss: float, norm: float) -> None:
+    def note_late(self, step: int, numbers: tuple[float, float] | None) -> None:
+        """Takes its loss and norm, or None if a scaler has skipped its update."""
         for one in [one for one in self._awaited if one.step == step]:
-            one.loss, one.norm = loss, norm
+            if numbers is None:
+                one.applied = False
+            else:
+                one.loss, one.norm = numbers
             self._awaited.remove(one)
 
     def flush(self, *, waits_from: float = math.inf) -> None:

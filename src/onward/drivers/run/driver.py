@@ -16,7 +16,7 @@ from onward.checkpoint.snapshot import Snapshot
 from onward.data.owned.sources import is_function
 from onward.drivers.run.batch_loop import BatchLoop
 from onward.drivers.run.global_batch import Grouping
-from onward.drivers.run.on_device import Readers
+from onward.drivers.run.on_device import LateSteps
 from onward.drivers.run.optimizer_names import OptimizerNames
 from onward.drivers.run.progress import Progress, ProgressInfo
 from onward.drivers.run.script_state import LoopState, Mark, ScriptState
@@ -46,7 +46,7 @@ class LoopDriver:
         self.session.files.before_model(self.state.checks.halt_if_another_training)
         self._warn_at_start()
         self.optimizer_names: OptimizerNames | None = None
-        self.readers = Readers()
+        self.step = LateSteps(self.session).step if self.session.health.late.is_possible else self.session.step
         self._batches = BatchLoop(self.session, self._safe_point)
         self._progress = Progress(enabled=progress and self.session.ranks.comm.is_main)
         self._kind, self._goal = "", 0
@@ -386,6 +386,7 @@ class LoopDriver:
                 alone
                 and session.checkpoints.copy_fits(self.state.expected_bytes())
                 and not (session.health.late.read() or session.tracked.flaws())
+                and session.settle()
             ):
                 self._snapshot_at_break = session.saver.snapshot(session.position, SaveReason.END)
 

@@ -12,6 +12,8 @@ from onward.errors import UsageError
 from onward.guard import gradients
 from onward.guard.executor import BeforeBackward, StepExecutor
 from onward.guard.micro_batch import Chunk
+from onward.guard.step import Step
+from onward.state.handlers import wrapped_optimizers
 from onward.state.handlers.optimizer import OptimizerHandler
 from onward.state.tracked import Tracked
 
@@ -40,10 +42,21 @@ class LossFunctionExecutor(StepExecutor):
         """Over how many batches Accelerate has been asked to accumulate."""
         return int(vars(self.optimizer.target)["gradient_state"].num_steps) if self._is_prepared else 1
 
-    def finish(self, *, applied: bool) -> None:
-        """Tells a scheduler that Accelerate has prepared whether the scaler skipped the update."""
+    @property
+    def is_fused(self) -> bool:
+        """Whether the optimizer skips an overflow by itself, so that a scaler need not wait for the device."""
+        return bool(getattr(self.optimizer.stepped, "_step_supports_amp_scaling", False))
+
+    @property
+    def takes_any_gradient(self) -> bool:
+        """Whether the update can be left to meet one that is not finite. Hooks must not see a skipped update."""
+        is_plain = wrapped_optimizers.is_stock(self.optimizer.stepped) and not callable(self._clip)
+        return is_plain and (self.scaler is None or (self.is_fused and not self.optimizer.has_hooks))
+
+    def finish(self, step: Step) -> None:
+        """Tells a scheduler that Accelerate has prepared whether the scaler skipped the optimizer's call."""
         if self._is_prepared and self.scaler is not None:
-            vars(self.optimizer.target)["_is_overflow"] = not applied
+            vars(self.optimizer.target)["_is_overflow"] = not (self.is_fused or step.applied)
 
     def divisors(self, chunks: list[Chunk]) -> list[float]:
         # Divided, not multiplied: `loss / n` is what a plain loop does, and has other bits.
@@ -76,7 +89,7 @@ class LossFunctionExecutor(StepExecutor):
         if self.scaler is None:
             self.optimizer.stepped.step()
             return
-        if getattr(self.optimizer.stepped, "_step_supports_amp_scaling", False):
+        if self.is_fused:
             self.scaler.step(self.optimizer.stepped)
         else:  # the scaler would wait for the device, to learn what the norm has shown
             self.optimizer.stepped.step()

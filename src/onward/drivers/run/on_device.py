@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from onward.drivers.run.executor import LossFunctionExecutor
 from onward.guard.late import Readback
+from onward.guard.micro_batch import Split
 from onward.guard.step import Step
+from onward.session.session import Session
 
 
 class StepOnDevice(SimpleNamespace):
@@ -23,7 +26,7 @@ class StepOnDevice(SimpleNamespace):
             late.on_read = self._take
 
     def _take(self, values: list[float]) -> None:
-        applied = all(map(math.isfinite, values))  # or else the run is about to go back
+        applied = all(map(math.isfinite, values))  # or else a scaler has skipped it, or the run will go back
         self._step, self._late = Step(values[0], self._step.aux, values[1], applied), None
 
     def _known(self) -> Step:
@@ -53,17 +56,20 @@ class StepOnDevice(SimpleNamespace):
         return Step, tuple(self)
 
 
-class Readers:
+class LateSteps:
     """Learns which calls of `run.step` the script reads in every step. To wait inside those costs nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, session: Session[Any]) -> None:
+        self._session = session
         self._latest: dict[int, tuple[bool, StepOnDevice]] = {}
         """For each call its last result, and whether the one before had been read by then."""
 
-    def will_read(self, call: int) -> bool:
-        return call in self._latest and self._latest[call][0] and self._latest[call][1].was_read
-
-    def result(self, call: int, step: Step, late: Readback | None) -> Any:
-        was_read = call in self._latest and self._latest[call][1].was_read
-        self._latest[call] = was_read, (result := StepOnDevice(step, late))
+    def step(self, executor: LossFunctionExecutor, batch: Any, split: Split | None) -> Any:
+        session, guard = self._session, self._session.guard
+        was_read_before, last = self._latest.get(call := guard.calls, (False, None))
+        was_read = last is not None and last.was_read
+        replays = not (session.tracked.graph.unstorable or guard.loses_dropout)
+        executor.waits = (was_read and was_read_before) or not (replays and executor.takes_any_gradient)
+        step = session.step(executor, batch, split)
+        self._latest[call] = was_read, (result := StepOnDevice(step, guard.late if step.applied else None))
         return result

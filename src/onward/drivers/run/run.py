@@ -20,7 +20,6 @@ from onward.policy import Policy
 from onward.rundir.trackers import Callback
 from onward.session.run_state import Position
 from onward.session.settings import Location, Settings, whole_number
-from onward.state.handlers import wrapped_optimizers
 
 
 class Run:
@@ -212,15 +211,9 @@ class Run:
                 f"each call. Give group={executor.accumulation} to run.batches or run.steps."
             )
             driver.session.records.journal.once(message, "warning", message)
-        guard, tracked = driver.session.guard, driver.session.tracked
-        if on_device := driver.session.health.late.is_possible:
-            # A late check needs an exact replay, and an update that gradients which are not finite cannot make raise.
-            is_plain = wrapped_optimizers.is_stock(executor.optimizer.stepped) and not callable(clip)
-            replays = not (tracked.graph.unstorable or guard.loses_dropout)
-            executor.waits = driver.readers.will_read(guard.calls) or not (is_plain and replays)
-        call, step = guard.calls, driver.session.step(executor, batch, split)
-        executor.finish(applied=step.applied)
-        return driver.readers.result(call, step, guard.late if step.applied else None) if on_device else step
+        step = driver.step(executor, batch, split)
+        executor.finish(step)
+        return step
 
     def log(self, /, **metrics: Any) -> None:
         """Records `metrics`, which are numbers or tensors of one element, at this step. A replay replaces them."""

@@ -62,6 +62,12 @@ class OptimizerHandler(EditableHandler):
         self.declare()
         self._at_entry = self._scripted = set(self.declared)
 
+    @property
+    def has_hooks(self) -> bool:
+        """Whether the script has any called round its updates."""
+        hooks = [*self.stepped._optimizer_step_pre_hooks.values(), *self.stepped._optimizer_step_post_hooks.values()]
+        return any(hook != self._after_update for hook in hooks)
+
     def _after_update(self, *_: Any) -> None:
         self.spent = True
         if self.keeps_gradients:
