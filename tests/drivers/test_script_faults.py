@@ -248,3 +248,45 @@ def test_a_budget_is_set_from_the_command_line(scripts):
     for wrong, said in {"rollback=2": "one of these names", "skips=many": "a number", "strict": "a number"}.items():
         refused = cli("run", "--policy", wrong, "--", "true")
         assert refused.code == 2 and said in refused.err
+
+
+SAVES = {
+    "in place": "torch.save(model.state_dict(), 'last.pt')",
+    "to an open file": "with open('last.pt', 'wb') as file: torch.save(model.state_dict(), file)",
+    "through a draft": "torch.save(model.state_dict(), 'last.tmp'); os.replace('last.tmp', 'last.pt')",
+    "through another model": "torch.save(model.state_dict(), 'new.pt'); os.replace('new.pt', 'last.pt')",
+    "under a new name": "torch.save(model.state_dict(), f'{step}.pt')",
+}
+LOOPS = {"unedited": "for step in range(8):", "run": "for step in run.steps(lambda step: step, 8):"}
+
+
+@pytest.mark.parametrize("save", SAVES)
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.quick("*in place", "run-through a draft", "unedited-under*")
+def test_weights_that_have_gone_bad_never_reach_the_scripts_files(scripts, loop, save):
+    text = f"""
+        import contextlib, glob
+        USUAL
+        with contextlib.nullcontext() as run:
+            {LOOPS[loop]}
+                update(model, optimizer, (torch.randn(4, 4), torch.randn(4)))
+                if step == 5 and "SPOIL" in os.environ and not os.path.exists("../spoilt"):
+                    os.mkdir("../spoilt")
+                    model[0].weight.data[0] = torch.nan
+                {SAVES[save]}
+                for name in filter(os.path.getsize, glob.glob("*.pt")):
+                    print(all(one.isfinite().all() for one in torch.load(name).values()), flush=True)
+        report(model)
+    """
+    if loop == "run":
+        opening = "__import__('onward').Run('../run', dict(model=model, optimizer=optimizer), every=2)"
+        text = text.replace("contextlib.nullcontext()", opening)
+    script, options = Script(scripts, text), {"attach": loop != "run"}
+    calm = script.start("calm", **options).ok()
+    script.edit('"SPOIL" in os.environ', "True")
+    outcome = script.start(**options).ok()
+    assert "True" in outcome.out and "False" not in outcome.out
+    assert outcome.result == calm.result and outcome.files == calm.files
+    assert any(
+        not torch.load(one)["0.weight"].isfinite().all() for one in outcome.run.glob("set-aside/not-finite*/[!.]*")
+    )

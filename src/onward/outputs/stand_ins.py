@@ -10,6 +10,7 @@ import builtins
 import functools
 import io
 import os
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -95,6 +96,8 @@ def _before_write(path: Any, *, keeps_bytes: bool) -> tuple[Any, str | None, boo
     """Returns what to open, its real path if it is watched, and whether it exists."""
     real = _watched(path := to_write(path, keeps_bytes=keeps_bytes))
     with busy():
+        if real and is_model(real) and not keeps_bytes and (aside := watch.current().place_instead(real)):
+            return aside, None, False
         return path, real, real is not None and watch.current().before_write(real, keeps_bytes=keeps_bytes)
 
 
@@ -136,6 +139,10 @@ def _rename(original: Callable[..., Any], src: Any, dst: Any, **named: Any) -> N
             return
         existed = os.path.lexists(dst)
         if target and is_model(target):
+            is_new = source and os.path.isfile(source) and not is_model(source)
+            if (is_new or source in watch.current().placeholders) and (aside := watch.current().place_instead(target)):
+                shutil.move(src, aside)
+                return
             watch.current().before_model()
             watch.current().before_replacing(target) if os.path.isfile(src) and source != target else None
         original(src, dst)

@@ -52,6 +52,10 @@ class Watch:
         self.held: Counter[int] = Counter()
         """The inodes whose present bytes a checkpoint is waiting to store."""
         self.before_model: Callable[[], None] = lambda: None
+        self.place_instead: Callable[[str], str | None] = lambda _: None
+        """Returns where a model must go that is not fit to be saved at that path."""
+        self.placeholders: set[str] = set()
+        """The empty files that stand for those."""
         self.saved_model_at = -math.inf
         """When the script last began to save a model, by the monotonic clock."""
         self.before_replacing: Callable[[str], None] = lambda _: None

@@ -41,7 +41,7 @@ class Batch:
         self.path = dated_path(folder.set_aside / title) if dated else folder.set_aside / title
         self.origins: list[str] = []
 
-    def _place_for(self, origin: str, *, replayed: bool) -> Path:
+    def place_for(self, origin: str, *, replayed: bool) -> Path:
         place = self.path / shown(origin).lstrip(os.sep)
         place.parent.mkdir(parents=True, exist_ok=True)
         (self.path / MARK).touch()
@@ -53,19 +53,19 @@ class Batch:
 
     def move(self, path: str, *, replayed: bool = False) -> None:
         """`replayed` says that training will write the file again, so that it need not be kept for long."""
-        shutil.move(path, self._place_for(path, replayed=replayed))
+        shutil.move(path, self.place_for(path, replayed=replayed))
 
     def copy(self, path: str, *, start: int = 0, replayed: bool = False) -> None:
         """Keeps the bytes from `start` on."""
-        with open(path, "rb") as source, open(self._place_for(path, replayed=replayed), "wb") as target:
+        with open(path, "rb") as source, open(self.place_for(path, replayed=replayed), "wb") as target:
             source.seek(start)
             shutil.copyfileobj(source, target)
 
     def link(self, path: str) -> None:
         if os.path.getsize(path) >= LINKED_FROM:
-            link_or_copy(Path(path), self._place_for(path, replayed=False))
+            link_or_copy(Path(path), self.place_for(path, replayed=False))
         else:
-            shutil.copy2(path, self._place_for(path, replayed=False))
+            shutil.copy2(path, self.place_for(path, replayed=False))
 
     def summary(self) -> str:
         """Names the files, and a folder in place of several."""
@@ -171,6 +171,6 @@ def unhide(root: Path) -> Batch | None:
             os.makedirs(os.path.dirname(origin), exist_ok=True)
             shutil.move(file, origin)
         elif file.exists():
-            shutil.move(file, batch._place_for(origin, replayed=origin in known and known[origin].when == When.DURING))
+            shutil.move(file, batch.place_for(origin, replayed=origin in known and known[origin].when == When.DURING))
     delete(folder.set_aside / _HIDDEN)
     return batch

@@ -27,6 +27,7 @@ from onward.guard.step import NOT_APPLIED, Guard, Step
 from onward.rundir import checkpoint_index
 from onward.rundir.rollback_log import Divergence
 from onward.session import callbacks, ending, events, rehearsal, rollback, step_records
+from onward.session.bad_models import BadModels
 from onward.session.body import Body
 from onward.session.callbacks import SessionCallback
 from onward.session.resources import Resources
@@ -125,6 +126,10 @@ class Session(Generic[State]):
         self.exit_stack.callback(state.close)
         self.files = ScriptFiles(settings, self.ranks.comm, self.records, self.exit_stack)
         self.saver = Saver(settings, tracked, *parts, state, self.health, self.checkpoints, self.files)
+        self._bad_models = BadModels(
+            tracked, self.records, lambda: self.position.step, lambda: self.request_save(SaveReason.REQUESTED)
+        )
+        self.exit_stack.callback(self._bad_models.close)
         self._comm, self._journal, self._heartbeat = self.ranks.comm, self.records.journal, self.process.heartbeat
         self._divergence: Divergence | None = None
         self.votes = Votes(resources, self.saver, self.health, self.files)
@@ -426,6 +431,7 @@ class Session(Generic[State]):
         """Makes a checkpoint from before the divergence pending, or halts if that has been tried enough."""
         self.health.late.settle()  # an earlier fault would explain this one
         assert self._divergence is not None
+        self._bad_models.forget()
         self.checkpoints.wait()
         self.verification.expect_replay()
         untrained = not self.saver.dirty or bool(self.guard.calls)

@@ -14,6 +14,7 @@ from typing import Any
 
 from onward.drivers.framework.outputs import insist, is_full_disk
 from onward.outputs import diversion, watch
+from onward.outputs.scope import is_model
 from onward.outputs.wrapping import busy
 from onward.rundir.set_aside import shown
 from onward.session.session import Phase, Session
@@ -79,6 +80,9 @@ class Saves:
             path = diversion.on_disk(os.path.realpath(name)) if isinstance(name, str | os.PathLike) else None
         if path is None or not (name is file or (isinstance(file, io.BufferedWriter) and not file.tell())):
             return write(file)
+        with busy():
+            if name is file and is_model(path) and (aside := self._watch.place_instead(path)):
+                return write(aside)
         if not self._try(lambda: write(file), path, file):
             write(data := io.BytesIO())
             self._watch.unwritten[path] = data.getvalue()
