@@ -456,3 +456,22 @@ def test_a_layers_attribute_that_is_named_like_deepspeeds_comes_back(scripts):
     """
     outcome = (script := Script(scripts, text)).through({6: "kill"})
     assert outcome.result == script.alone().result and outcome.is_exact()
+
+
+def test_an_epoch_that_is_far_longer_than_those_before_gets_checkpoints(scripts):
+    text = """
+        from onward.drivers.script import marks
+        marks._AT_FIRST, marks._SHARE_OF_TIME, marks._LONGEST_UNMARKED = 0, 0, 0.5
+        USUAL
+        for epoch in range(4):
+            for batch in DataLoader(Points(240 if epoch == 2 else 8), 4, shuffle=True):
+                update(model, optimizer, batch)
+                time.sleep(0.05 * (epoch == 2))
+        report(model)
+    """
+    script = Script(scripts, text)
+    outcome = script.start(trouble={70: "kill"}, every="0.2s")
+    assert outcome.result == script.alone().result and outcome.is_exact()
+    assert sum("uneven_loop" in one for one in outcome.events("notice")) == 1
+    first, second = (one["step"] for one in outcome.events("resumed"))
+    assert first <= 4 and 20 < second < 64

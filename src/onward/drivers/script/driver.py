@@ -303,8 +303,11 @@ class ScriptDriver:
         level.top_mark = None
         if level.outer is None and level.turn and self._places.way is None:
             self.session.records.journal.total_steps = round(self.session.position.step * self._turns / level.turn)
-        if self._places.way is None and not self._has_finished and level.is_savable and not self._steps.is_open:
-            self._safe_point()
+        if self._places.way is None and not self._has_finished and not self._steps.is_open:
+            if level.is_savable:
+                self._safe_point()
+            elif self._comm.world == 1 and level.site in self._stepping and self._marks.must_go_back(self.levels[:-1]):
+                self._faults.restart()
         return seconds
 
     def _safe_point(self) -> None:

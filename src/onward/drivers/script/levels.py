@@ -77,6 +77,8 @@ class Level(hooks.Loop):
         """What the pending checkpoint has of it, if its place is inside."""
         self.drawn: list[Drawn] = []
         self.takes_from_kept = self.has_replayed = self.was_dirty = False
+        self.seems_short = False
+        """Whether the present turn has no `top_mark` only because the one before was short."""
         self.backwards_before = 0
         self.entered: Counter[Site] = Counter()
         self.trained_in: list[_Path] = []

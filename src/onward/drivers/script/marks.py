@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from onward.drivers.script.levels import Level
 from onward.drivers.script.sites import Site
 from onward.drivers.script.state import Mark
+from onward.rundir import journal
 from onward.session.session import Session
 from onward.state.graph.census import Change, Moment
 from onward.state.graph.graph import NEAR, SOURCE
@@ -22,6 +23,7 @@ from onward.state.serialization import revive
 _OF_A_HEADER = replace(SOURCE, closed=(DataLoader,))
 """A loader's own recorder notes the rest."""
 _SHARE_OF_TIME, _AT_FIRST, _SHORT_TURN = 0.001, 0.05, 2.0
+_LONGEST_UNMARKED = 60.0
 
 
 def name_of(depth: int, which: str) -> str:
@@ -29,7 +31,10 @@ def name_of(depth: int, which: str) -> str:
 
 
 class Marks:
-    """Takes them, unless the turns are so short that a checkpoint can as well wait for the next."""
+    """Takes them, unless the turns are so short that a checkpoint can as well wait for the next.
+
+    If such a turn proves long, only going back to the last checkpoint gives it a mark.
+    """
 
     def __init__(self, session: Session[Any]) -> None:
         self._tracked, self._graph = session.tracked, session.tracked.graph
@@ -37,16 +42,43 @@ class Marks:
         self._began, self._spent = time.monotonic(), 0.0
         self._last_turns: dict[Site, tuple[int, float]] = {}
         """How many steps the inner loops of each loop's last turn made, and how long that took."""
+        self._session = session
+        events = journal.events_backward(session.records.folder) if session.resumed else ()
+        self._uneven = {one["uneven_loop"] for one in events if type(one.get("uneven_loop")) is str}
+        """The loops that have had a long turn after a short one. Each of their turns gets a mark."""
 
     def note_turn(self, level: Level, inner_steps: int) -> None:
         self._last_turns[level.site] = inner_steps, time.monotonic() - level.began
 
     def of_turn(self, level: Level, last_seconds: float) -> Mark | None:
         steps, seconds = self._last_turns.get(level.site, (2, last_seconds))
-        if steps < 2 or not level.is_savable:
-            return None
         is_dear = self._spent > _AT_FIRST + _SHARE_OF_TIME * (time.monotonic() - self._began)
-        return None if self._by_the_clock and is_dear and seconds < _SHORT_TURN else self._take({})
+        is_short = steps < 2 or (self._by_the_clock and is_dear and seconds < _SHORT_TURN)
+        level.seems_short = level.is_savable and is_short and level.site.key not in self._uneven
+        return self._take({}) if level.is_savable and not level.seems_short else None
+
+    def must_go_back(self, outer: list[Level]) -> bool:
+        """Tells whether the script must start again, since one of these loops is in a long turn with no mark."""
+        step, began_by = self._session.position.step, time.monotonic() - _LONGEST_UNMARKED
+        for level in outer:
+            if level.seems_short and level.began < began_by and step - level.first_step > 2:
+                level.seems_short = False
+                return self._note_uneven(level.site, step)
+        return False
+
+    def _note_uneven(self, site: Site, step: int) -> bool:
+        checkpoints, records = self._session.checkpoints, self._session.records
+        self._uneven.add(site.key)
+        checkpoints.wait()
+        can_go_back = checkpoints.all_written and checkpoints.safe_step is not None and not self._graph.unstorable
+        then = f"The run goes back to step {checkpoints.safe_step or 0:,}" if can_go_back else "The next one will be"
+        message = (
+            f"Step {step:,}: this turn of the loop at {site} is far longer than the last, and was not prepared for "
+            f"checkpoints. {then}."
+        )
+        records.journal.record("notice", message, step=step, uneven_loop=site.key)
+        is_on_record = any(one.get("uneven_loop") == site.key for one in journal.events_backward(records.folder))
+        return can_go_back and is_on_record
 
     def of_header(self, level: Level) -> Mark:
         return self._take(self._sources(level))
