@@ -66,7 +66,7 @@ def settled(contender):
 
 
 @torch.no_grad()
-def stall_and_load(scratch):
+def stalls(scratch):
     model, folder, pickled = weights(), scratch / "run", scratch / "model.pt"
     copies = [torch.zeros_like(parameter) for parameter in model]
     onward.ignore(copies)
@@ -89,10 +89,21 @@ def stall_and_load(scratch):
     first, *others = saves_in(folder)
     print(f"  the first snapshot, into fresh memory: {first['stall']:.2f} s")
     print(f"  the write, in the background: {statistics.median(event['seconds'] for event in others):.2f} s")
-    times = in_turns(
-        9, ours=lambda: seconds(lambda: onward.load(folder)), peer=lambda: seconds(lambda: torch.load(pickled))
-    )
-    show("Verified load", times["ours"], times["peer"], "torch.load")
+
+
+def _loading(load, path, *, warm):
+    if warm:
+        load(path)
+    return seconds(lambda: load(path))
+
+
+def loads(scratch):
+    """Each load has a process of its own."""
+    contenders = {"ours": (onward.load, scratch / "run"), "peer": (torch.load, scratch / "model.pt")}
+    for warm, title in {False: "Verified load", True: "  after an earlier load in the same process"}.items():
+        timed = partial(_loading, warm=warm)
+        times = in_turns(9, **{name: partial(apart, timed, *given) for name, given in contenders.items()})
+        show(title, times["ours"], times["peer"], "torch.load")
 
 
 def _status(name):
@@ -111,7 +122,8 @@ def extra_memory(folder, *, fits):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=sized(".", None)) as scratch:
-        apart(stall_and_load, Path(scratch))
+        apart(stalls, Path(scratch))
+        loads(Path(scratch))
         for fits, title in {True: "Extra memory", False: "The same where a copy does not fit"}.items():
             share, took = apart(partial(extra_memory, fits=fits), Path(scratch, f"fits-{fits}"))
             print(f"{title}: {share:.3f} of its size, with a stall of {took:.2f} s")

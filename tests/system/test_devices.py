@@ -1,5 +1,6 @@
 """The code for accelerators, on a simulated one."""
 
+import copy
 import hashlib
 import os
 import random
@@ -345,3 +346,41 @@ def test_a_break_just_after_an_unchecked_fault_halts_and_the_next_start_ends_rig
     assert "Run again" in Forked(_overflowing, "run", reads=False, until=13, nan_at=13).wait().err
     Forked(_overflowing, "run", reads=False, until=13, nan_at=13).ok()
     assert_equal(onward.load("run"), onward.load("calm"))
+
+
+def _as_a_tuple():
+    simulated_device.install()
+    model = Network("sim:0", "sim:0")
+    with onward.Run("run", {"model": model, "optimizer": torch.optim.SGD(model.parameters())}, every=100) as run:
+        for batch in run.steps(lambda _: torch.randn(4, 3), 9):
+            step = run.step(lambda one: (model(one), "aux"), batch)
+            if run.position.step == 7:
+                stalls = simulated.stalls
+                assert step.aux == "aux" and simulated.stalls == stalls
+                plain = onward.Step(*step)
+                assert simulated.stalls == stalls + 1 and plain.applied and plain.loss > 0
+                assert (len(step), repr(step), copy.copy(step)) == (4, repr(plain), plain)
+                assert step._asdict() == plain._asdict() and not hasattr(step, "norm")
+
+
+def test_a_result_that_is_still_on_the_device_reads_as_a_step():
+    Forked(_as_a_tuple).ok()
+
+
+def _overflow_down_to_the_least_scale(directory, reads):
+    simulated_device.install()
+    onward.seed(0, deterministic=True)
+    model = nn.Linear(3, 1).to("sim:0")
+    optimizer, scaler = torch.optim.Adam(model.parameters(), fused=True), torch.amp.GradScaler("sim", 1.0)
+    tracked, policy = {"model": model, "optimizer": optimizer, "scaler": scaler}, onward.Policy(min_scale=1.0)
+    with onward.Run(directory, tracked, every=100, policy=policy) as run:
+        for batch in run.batches([torch.full([1, 3], float(step != 9)) for step in range(14)]):
+            step = run.step(lambda one: (model(one.to("sim:0")) - model.bias).abs().sqrt().sum(), batch)
+            assert not reads or step.loss is not None
+
+
+def test_an_overflow_at_the_least_scale_is_a_fault_even_if_it_is_seen_late():
+    for directory in ("calm", "run"):
+        Forked(_overflow_down_to_the_least_scale, directory, directory == "calm").ok()
+    assert_equal(onward.load("run"), onward.load("calm"))
+    assert quarantined("run") == quarantined("calm") == [9] and len(events("run", "rolled_back")) == 1

@@ -182,3 +182,15 @@ def _with_a_frozen_base():
 def test_frozen_weights_cross_to_the_host_once_in_a_run():
     first, second = float(Forked(_with_a_frozen_base).wait().out), float(Forked(_with_a_frozen_base).ok().out)
     assert 1 < first < 1.1 and second < 0.1 and not status("run")["inexact"]
+
+
+def _ruined_while_starting():
+    stand_in_cuda.install()
+    weights, lender = torch.arange(PINNED * 1.0).to("sim:0"), staging.Staging(print)
+    simulated_device.state.ruined = True
+    with pytest.raises(torch.AcceleratorError):
+        lender.copy(tensor_file.blocks({"weights": weights}))
+
+
+def test_a_ruined_device_is_not_taken_for_a_copy_that_cannot_be_trusted():
+    assert not Forked(_ruined_while_starting).ok().out

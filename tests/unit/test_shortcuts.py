@@ -129,3 +129,15 @@ def test_a_load_gives_each_byte_and_misses_no_flipped_bit(tmp_path):
         with pytest.raises(onward.Halt, match="does not match its checksum"):
             onward.load(path.parent)
         flip_bit(path, place)
+
+
+@given(st.lists(st.tuples(st.integers(0, 90), st.sampled_from([torch.uint8, torch.float32, torch.float64]))), st.data())
+def test_a_file_that_is_read_in_stretches_comes_back_whole_or_not_at_all(tmp_path_factory, sizes, data):
+    tensors = {str(n): torch.arange(n, n + size).to(dtype) for n, (size, dtype) in enumerate(sizes)}
+    entry = tensor_file.write_synced(path := tmp_path_factory.getbasetemp() / "stretches", tensor_file.blocks(tensors))
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(tensor_file, "_BLOCK", data.draw(st.integers(1, 300)) + 20)
+        assert_equal(dict(sorted(tensor_file.read_verified(path, entry).items())), dict(sorted(tensors.items())))
+        (damaged := bytearray(path.read_bytes()))[data.draw(st.integers(0, entry["bytes"] - 1))] ^= 1
+        path.write_bytes(damaged)
+        assert tensor_file.read_verified(path, entry) is None

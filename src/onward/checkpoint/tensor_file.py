@@ -8,7 +8,9 @@ from __future__ import annotations
 import json
 import math
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +24,9 @@ from onward.state.serialization import DTYPE_CODES, as_bytes
 from onward.utils import digests
 from onward.utils.files import sync_file
 
-_BLOCK = 1 << 22
+_BLOCK, _READERS = 1 << 22, 2
+Stretch = tuple[int, list[memoryview]]
+"""A place in a file, and the memory that it is read into."""
 ALL_CODES = DTYPE_CODES | {torch.complex64: "C64", torch.uint16: "U16", torch.uint32: "U32", torch.uint64: "U64"}
 """An export may also have these. A checkpoint keeps them as bytes, for older releases of safetensors."""
 
@@ -78,6 +82,35 @@ def write_synced(path: Path, views: Iterable[memoryview], progress: Callable[[],
     return {"bytes": length, "xxh3_128": digest.hexdigest()}
 
 
+def _stretches(tensors: Iterable[torch.Tensor], offset: int) -> Iterator[Stretch]:
+    """Yields their memory in stretches of about a block."""
+    views, size = [], 0
+    for whole in (digests.as_array(as_bytes(one)).data for one in tensors if one.numel()):
+        for start in range(0, len(whole), _BLOCK):
+            views.append(view := whole[start : start + _BLOCK])
+            if (size := size + len(view)) >= _BLOCK:
+                yield offset, views
+                offset, views, size = offset + size, [], 0
+    yield offset, views
+
+
+def _fill(path: Path, stretch: Stretch) -> list[memoryview]:
+    with open(path, "rb") as file:
+        file.seek(stretch[0])
+        return [view[: file.readinto(view)] for view in stretch[1]]
+
+
+def _read_ahead(path: Path, stretches: Iterable[Stretch]) -> Iterator[memoryview]:
+    """Threads share the first touch of each page, which takes most of the time. They stay within the cache's reach."""
+    with ThreadPoolExecutor(_READERS) as pool:
+        reading = deque[Future[list[memoryview]]]()
+        for stretch in stretches:
+            reading.append(pool.submit(_fill, path, stretch))
+            yield from reading.popleft().result() if len(reading) > _READERS else ()
+        for last in reading:
+            yield from last.result()
+
+
 def read_verified(path: Path, entry: FileEntry) -> dict[str, torch.Tensor] | None:
     """Reads each byte once, into its tensor and the checksum. Returns None unless the file is as `entry` says."""
     dtypes, digest, tensors = {code: dtype for dtype, code in ALL_CODES.items()}, xxhash.xxh3_128(), {}
@@ -90,9 +123,8 @@ def read_verified(path: Path, entry: FileEntry) -> dict[str, torch.Tensor] | Non
         for key, one in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             if (left := left - math.prod(one["shape"]) * dtypes[one["dtype"]].itemsize) < 0:
                 return None
-            tensors[key] = tensor = torch.empty(one["shape"], dtype=dtypes[one["dtype"]], device="cpu")
-            for block in as_bytes(tensor).split(_BLOCK // 8) if tensor.numel() else ():
-                view = digests.as_array(block).data
-                digest.update(view[: file.readinto(view)])
+            tensors[key] = torch.empty(one["shape"], dtype=dtypes[one["dtype"]], device="cpu")
+        for view in _read_ahead(path, _stretches(tensors.values(), 8 + length)):
+            digest.update(view)
         return tensors if not left and digest.hexdigest() == entry["xxh3_128"] else None
     return None
