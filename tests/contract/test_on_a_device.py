@@ -1,8 +1,10 @@
 """The promises on the simulated device, with kernels that repeat and with ones that add rounding noise."""
 
+import random
 from dataclasses import replace
 from pathlib import Path
 
+import hidden
 import pytest
 import torch
 from framework_scripts import Case
@@ -151,6 +153,24 @@ def test_a_scaler_does_not_hide_a_bad_gradient_that_is_seen_late(scripts, case):
     assert [one["index"] for one in events("run", "quarantined")] == list(case.bad)
     assert late["scaler"]["scale"] == 2**10
     assert len(events("run", "rolled_back")) == (case.framework != "run" or case.scaler == "fused")
+
+
+@slow
+@pytest.mark.parametrize("seed", range(12))
+def test_any_mix_of_overflows_faults_and_hidden_state_ends_as_when_each_step_is_waited_for(scripts, seed):
+    draw = random.Random(seed)
+    case, callers = draw.choice(list(SCALED.values())), ["forward", "callback", "collator"]
+    places, rows = draw.sample(list(hidden.PLACES), draw.randrange(3)), draw.randrange(30, 60) * case.accumulate
+    case = replace(
+        case, rows=rows, hidden=tuple((draw.choice(list(hidden.KINDS)), one, draw.choice(callers)) for one in places),
+        bad={draw.randrange(rows): draw.choice(["nan", "gradient", "unreadable"])} if draw.random() < 0.4 else {},
+    )  # fmt: skip
+    kinds = draw.sample(["kill", "stop", "nan", "error"], 2)
+    trouble = dict(zip(draw.sample(range(6, 20 * case.accumulate, 3), 2), kinds, strict=True))
+    at_once = scripts.result(case.attached("other", every=1, output="other-out"))
+    late = case.attached(every=draw.choice([7, 100]), trouble=trouble)
+    assert_equal(scripts.result(late, restarts=len({"kill", "stop"}.intersection(kinds))), at_once)
+    assert_exact()
 
 
 UNEDITED = """
