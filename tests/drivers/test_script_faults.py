@@ -257,18 +257,18 @@ SAVES = {
     "through another model": "torch.save(model.state_dict(), 'new.pt'); os.replace('new.pt', 'last.pt')",
     "under a new name": "torch.save(model.state_dict(), f'{step}.pt')",
 }
-LOOPS = {"unedited": "for step in range(8):", "run": "for step in run.steps(lambda step: step, 8):"}
+HEADERS = {"unedited": "for step in range(8):", "run": "for step in run.steps(lambda step: step, 8):"}
 
 
 @pytest.mark.parametrize("save", SAVES)
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("loop", HEADERS)
 @pytest.mark.quick("*in place", "run-through a draft", "unedited-under*")
 def test_weights_that_have_gone_bad_never_reach_the_scripts_files(scripts, loop, save):
     text = f"""
         import contextlib, glob
         USUAL
         with contextlib.nullcontext() as run:
-            {LOOPS[loop]}
+            {HEADERS[loop]}
                 update(model, optimizer, (torch.randn(4, 4), torch.randn(4)))
                 if step == 5 and "SPOIL" in os.environ and not os.path.exists("../spoilt"):
                     os.mkdir("../spoilt")
@@ -290,3 +290,16 @@ def test_weights_that_have_gone_bad_never_reach_the_scripts_files(scripts, loop,
     assert any(
         not torch.load(one)["0.weight"].isfinite().all() for one in outcome.run.glob("set-aside/not-finite*/[!.]*")
     )
+
+
+def test_a_model_that_is_saved_with_a_mask_of_infinities_is_written(scripts):
+    text = """
+        USUAL
+        for step in range(4):
+            update(model, optimizer, (torch.randn(4, 4), torch.randn(4)))
+            bias, model[0].bias.data = model[0].bias.data, torch.full([16], -torch.inf)
+            torch.save(model.state_dict(), f"{step}.pt")
+            model[0].bias.data = bias
+    """
+    script = Script(scripts, text)
+    assert len(files := script.start().ok().files) == 4 and files == script.alone().files

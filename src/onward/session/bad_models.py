@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from onward.guard.late import LateChecks
 from onward.outputs import watch
 from onward.rundir.ledger import When
 from onward.rundir.records import Records
@@ -27,13 +28,19 @@ class BadModels:
     """
 
     def __init__(
-        self, tracked: Tracked, records: Records, step: Callable[[], int], on_found: Callable[[], None]
-    ) -> None:
+        self, tracked: Tracked, records: Records, late: LateChecks, step: Callable[[], int],
+        on_found: Callable[[], None],
+    ) -> None:  # fmt: skip
         self._tracked, self._records, self._step, self._on_found = tracked, records, step, on_found
-        self._watch, self._owner = watch.current(), (os.getpid(), threading.get_ident())
+        self._late, self._watch, self._owner = late, watch.current(), (os.getpid(), threading.get_ident())
         self._checked_at: list[int] = []
         self._aside: Batch | None = None
         self._watch.place_instead = self._place_for
+
+    def _are_bad(self) -> bool:
+        """A script may mean an infinite weight, as a mask in a model that it exports."""
+        flaws = self._tracked.flaws()
+        return "NaN" in flaws.values() or (bool(flaws) and self._late.read())
 
     def _place_for(self, path: str) -> str | None:
         if self._watch.when != When.DURING or self._owner != (os.getpid(), threading.get_ident()):
@@ -41,7 +48,7 @@ class BadModels:
         now = [step := self._step(), *(one.spent for one in self._tracked.optimizers)]
         if now != self._checked_at:
             self._checked_at = now
-            self._aside = Batch(self._records.folder, f"not-finite-{step}") if self._tracked.flaws() else None
+            self._aside = Batch(self._records.folder, f"not-finite-{step}") if self._are_bad() else None
         if self._aside is None:
             return None
         place = self._aside.place_for(path, replayed=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 import os
 import time
@@ -126,9 +127,8 @@ class Session(Generic[State]):
         self.exit_stack.callback(state.close)
         self.files = ScriptFiles(settings, self.ranks.comm, self.records, self.exit_stack)
         self.saver = Saver(settings, tracked, *parts, state, self.health, self.checkpoints, self.files)
-        self._bad_models = BadModels(
-            tracked, self.records, lambda: self.position.step, lambda: self.request_save(SaveReason.REQUESTED)
-        )
+        check = functools.partial(self.request_save, SaveReason.REQUESTED)
+        self._bad_models = BadModels(tracked, self.records, self.health.late, lambda: self.position.step, check)
         self.exit_stack.callback(self._bad_models.close)
         self._comm, self._journal, self._heartbeat = self.ranks.comm, self.records.journal, self.process.heartbeat
         self._divergence: Divergence | None = None

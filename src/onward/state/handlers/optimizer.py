@@ -64,7 +64,7 @@ class OptimizerHandler(EditableHandler):
 
     @property
     def has_hooks(self) -> bool:
-        """Whether the script has any called round its updates."""
+        """Whether the script has registered hooks on its `step`."""
         hooks = [*self.stepped._optimizer_step_pre_hooks.values(), *self.stepped._optimizer_step_post_hooks.values()]
         return any(hook != self._after_update for hook in hooks)
 
