@@ -18,13 +18,13 @@ def _prepared(precision, bad=None):
 
     onward.seed(0)
     accelerator = Accelerator(cpu=True, mixed_precision="bf16" if precision else "no", gradient_accumulation_steps=2)
-    if precision == "scaled":  # Accelerate makes a scaler only for a GPU
+    if precision in ("scaled", "fused"):  # Accelerate makes a scaler only for a GPU
         accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**127, growth_interval=3)
     points = torch.randn(48, 4) * 9
     if bad is not None:
         points[bad] = torch.nan
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=precision == "fused" or None)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     loader = torch.utils.data.DataLoader(points, 4)
     return accelerator, *accelerator.prepare(model, optimizer, schedule, loader)
@@ -82,6 +82,13 @@ def test_after_a_kill_and_a_nan_it_has_the_bits_of_accelerate_s_own_loop(style, 
     assert_equal(torch.load(f"{style}.pt"), plain := torch.load("plain.pt"))
     assert not status(style)["inexact"] and not told(style)
     assert precision != "scaled" or plain[2] < 2.0**127
+
+
+def test_the_schedule_counts_an_overflow_of_a_fused_optimizer_as_in_accelerate_s_own_loop():
+    for style in ("plain", "guarded"):
+        Forked(_script, style, "fused").ok()
+    assert_equal(torch.load("guarded.pt"), plain := torch.load("plain.pt"))
+    assert plain[2] < 2.0**127
 
 
 def test_on_two_ranks_it_has_the_bits_of_accelerate_s_own_loop():
