@@ -131,7 +131,8 @@ def test_an_overflow_that_is_seen_late_costs_no_replay_and_changes_no_bit(script
     late = scripts.result(case.attached(every=100), ranks)
     assert_equal(late, scripts.result(case.attached("other", every=1, output="other-out"), ranks))
     assert late["scaler"]["scale"] < 2**24 and not events("run", "rolled_back")
-    assert case.framework == "run" or assert_equal(late, scripts.alone(case, ranks)) is None
+    if case.framework != "run":
+        assert_equal(late, scripts.alone(case, ranks))
     assert_exact()
 
 

@@ -44,8 +44,7 @@ class Overflows:
         failed = self._comm.any((result := passes.run(ctx.chunks(), low_scale=True)).fault is not None)
         present.copies.end_audit()
         present.undo()
-        own = present.copies
-        self._report_lost(ctx, [*passes.copies.lost, *own.changed] if failed else own.lost)
+        self._report_lost(ctx, [*passes.copies.lost, *present.copies.changed] if failed else present.copies.lost)
         return None if failed else result
 
     def ends_step(self, ctx: StepContext) -> bool:
@@ -54,7 +53,7 @@ class Overflows:
             ctx.passes.end_in_overflow()
         return is_ordinary
 
-    def can_wait(self, ctx: StepContext) -> bool:
+    def can_judge_late(self, ctx: StepContext) -> bool:
         """A second pass adds to every gradient, so none may be another optimizer's that the script steps itself."""
         others = (one for one in self._tracked.optimizers if one is not ctx.passes.executor.optimizer)
         return self._passes_repeat and all(one.keeps_gradients is False for one in others)

@@ -210,9 +210,11 @@ class Guard:
     def _can_check_late(self, ctx: StepContext) -> bool:
         if ctx.passes.executor.waits or ctx.limit is not NO_LIMIT:
             return False
+        if ctx.passes.executor.scaler is None:
+            return True
         # A fused optimizer whose first update is skipped may be left with a state that was never written.
-        is_usual = ctx.call in self._recovery.last_healthy and not self._changes_batches
-        return ctx.passes.executor.scaler is None or (is_usual and self._overflows.can_wait(ctx))
+        has_updated = ctx.call in self._recovery.last_healthy
+        return has_updated and not self._changes_batches and self._overflows.can_judge_late(ctx)
 
     def _try_until_settled(self, ctx: StepContext) -> Step:
         passes, comm, verification = ctx.passes, self._ranks.comm, self._verification
@@ -220,7 +222,7 @@ class Guard:
         twice: Outcome | None = None
         # A framework's last micro-batch is repeated together with the earlier ones.
         audited, repeating = self._is_audited(ctx.step) and passes.executor.last, False
-        made_way = False
+        made_way = False  # whether this pass was undone, so that an earlier overflow could be examined
         while True:
             chunks = ctx.chunks()
             if self._records.quarantine.has_entries_at(ctx.step) and comm.any(not chunks):
