@@ -202,3 +202,28 @@ def test_an_unedited_loop_has_no_false_alarm_and_hides_no_lost_state(scripts, no
     monkeypatch.setenv("UNSTORED", "1.01")
     script.start().ok()
     assert _causes("attached/run")[-1] == "replay"
+
+
+@pytest.mark.parametrize("kind", ["none", pytest.param("plain", marks=slow), "fused"])
+def test_a_healthy_step_of_an_unedited_loop_adds_no_stall_and_no_wait(scripts, kind):
+    text = f"""
+        import simulated_device
+        simulated_device.install()
+        model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1), nn.Flatten(0)).to("sim:0")
+        optimizer = torch.optim.Adam(model.parameters(), 0.01, fused={kind == "fused"})
+        scaler = torch.amp.GradScaler("sim", 8.0, enabled={kind != "none"})
+        for x, y in DataLoader(Points(120), 4):
+            optimizer.zero_grad()
+            scaler.scale(F.mse_loss(model(x.to("sim:0")), y.to("sim:0"))).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            print(simulated_device.state.stalls, simulated_device.state.waits)
+    """
+
+    def counted(outcome):
+        counts = [list(map(int, line.split())) for line in outcome.out.splitlines()]
+        return [last - first for first, last in zip(counts[-19], counts[-1], strict=True)]
+
+    script = Script(scripts, text)
+    attached = script.start(every=100).ok()
+    assert attached.events("finished") and counted(attached) == counted(script.alone()) == [18 * (kind == "plain")] * 2
