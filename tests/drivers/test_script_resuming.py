@@ -372,7 +372,7 @@ WITHOUT_BACKWARD = """
             optimizer.step()
             if "ONWARD_ATTACH" not in os.environ and (epoch, number) == (1, 3) and not os.path.exists("../died"):
                 open("../died", "w").close()
-                time.sleep(0.1)
+                sys.modules["processes"].wait_for_checkpoint()
                 os.kill(os.getpid(), 9)
     assert all(one.isfinite().all() for one in model.parameters())
     report(model)

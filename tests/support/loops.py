@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from processes import wait_for_checkpoint
 from training import events
 
 from onward.drivers.script import launching
@@ -109,7 +110,7 @@ def _count_backwards(trouble, ranks):
         if int(os.environ.get("RANK", 0)) == ranks - 1:
             os.write(counter, b".")
             if (kind := trouble.get(os.fstat(counter).st_size)) in _SIGNALS:
-                time.sleep(0.05)  # for the last checkpoint to be written
+                wait_for_checkpoint()
                 os.kill(os.getpid(), _SIGNALS[kind])
             loss = loss * torch.nan if kind == "nan" else loss
         return original(loss, *given, **named)

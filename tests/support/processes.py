@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -133,6 +134,13 @@ def until(condition, timeout=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return result
+
+
+def wait_for_checkpoint():
+    """A checkpoint is written in the background, so a kill that must come after it waits for that."""
+    for thread in threading.enumerate():
+        if thread.name == "onward-save":
+            thread.join()
 
 
 def die(number=signal.SIGKILL):

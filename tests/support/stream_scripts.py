@@ -5,12 +5,11 @@ import os
 import random
 import signal
 import tarfile
-import time
 from dataclasses import dataclass
 
 import torch
 from counted_rows import BUFFER, Lines, count_rows_in, counted
-from processes import die, first_time
+from processes import die, first_time, wait_for_checkpoint
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -133,7 +132,7 @@ class Network(torch.nn.Module):
         self.calls += 1
         is_last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
         if self.calls in self.stops and is_last and first_time(f"stop {self.calls}"):
-            time.sleep(0.5)  # for the last checkpoint to be written
+            wait_for_checkpoint()
             die(signal.SIGKILL)
         if self.calls in self.spoils and first_time(f"spoil {self.calls}"):
             self.layers[0].weight.data[0] = torch.nan

@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import Forked, cli, die
+from processes import Forked, cli, die, wait_for_checkpoint
 from torch import nn
 from torch.utils.data import DataLoader
 from training import Noisy, crash_at, crashed, flip_bit, train
@@ -348,11 +348,12 @@ def test_an_unusable_log_is_named(tmp_path, content, said):
 
 
 def _signalled(directory, number):
-    train(
-        directory,
-        every=5,
-        in_body=lambda run: run.position.step == 8 and (die() if number == 9 else os.kill(os.getpid(), number)),
-    )
+    def send(run):
+        if run.position.step == 8:
+            wait_for_checkpoint()
+            die() if number == 9 else os.kill(os.getpid(), number)
+
+    train(directory, every=5, in_body=send)
 
 
 def test_the_story_of_a_run(tmp_path):
