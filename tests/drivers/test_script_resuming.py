@@ -475,3 +475,26 @@ def test_an_epoch_that_is_far_longer_than_those_before_gets_checkpoints(scripts)
     assert sum("uneven_loop" in one for one in outcome.events("notice")) == 1
     first, second = (one["step"] for one in outcome.events("resumed"))
     assert first <= 4 and 20 < second < 64
+
+
+@pytest.mark.slow
+def test_ranks_get_checkpoints_in_a_long_epoch_that_follows_one_of_a_single_step(scripts):
+    text = """
+        from onward.drivers.script import marks
+        marks._LONGEST_UNMARKED = 0.5
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(network())
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        for epoch in range(3):
+            points = Points(320 if epoch == 1 else 8)
+            for batch in DataLoader(points, 4, sampler=torch.utils.data.DistributedSampler(points)):
+                update(model, optimizer, batch)
+                time.sleep(0.05)
+        report(model)
+    """
+    script = Script(scripts, text, ranks=2)
+    outcome = script.start(trouble={40: "kill"}, every=4)
+    assert outcome.result == script.alone().result and outcome.is_exact()
+    assert sum("uneven_loop" in one for one in outcome.events("notice")) == 1
+    first, second = (one["step"] for one in outcome.events("resumed"))
+    assert first <= 1 and 20 <= second < 40

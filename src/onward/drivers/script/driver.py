@@ -306,8 +306,10 @@ class ScriptDriver:
         if self._places.way is None and not self._has_finished and not self._steps.is_open:
             if level.is_savable:
                 self._safe_point()
-            elif self._comm.world == 1 and level.site in self._stepping and self._marks.must_go_back(self.levels[:-1]):
-                self._faults.restart()
+            elif self._is_due and level.site in self._stepping:
+                self._is_due = False
+                if self._marks.must_go_back(self.levels[:-1]):
+                    self._faults.restart()
         return seconds
 
     def _safe_point(self) -> None:

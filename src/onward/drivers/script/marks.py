@@ -42,10 +42,13 @@ class Marks:
         self._began, self._spent = time.monotonic(), 0.0
         self._last_turns: dict[Site, tuple[int, float]] = {}
         """How many steps the inner loops of each loop's last turn made, and how long that took."""
-        self._session = session
-        events = journal.events_backward(session.records.folder) if session.resumed else ()
-        self._uneven = {one["uneven_loop"] for one in events if type(one.get("uneven_loop")) is str}
+        self._session, self._comm = session, session.ranks.comm
+        self._uneven = self._on_record() if session.resumed else set()
         """The loops that have had a long turn after a short one. Each of their turns gets a mark."""
+
+    def _on_record(self) -> set[str]:
+        events = journal.events_backward(self._session.records.folder) if self._comm.is_main else ()
+        return self._comm.broadcast({one["uneven_loop"] for one in events if type(one.get("uneven_loop")) is str})
 
     def note_turn(self, level: Level, inner_steps: int) -> None:
         self._last_turns[level.site] = inner_steps, time.monotonic() - level.began
@@ -58,10 +61,13 @@ class Marks:
         return self._take({}) if level.is_savable and not level.seems_short else None
 
     def must_go_back(self, outer: list[Level]) -> bool:
-        """Tells whether the script must start again, since one of these loops is in a long turn with no mark."""
+        """Tells whether the script must start again, since one of these loops is in a long turn with no mark.
+
+        All ranks ask after each step.
+        """
         step, began_by = self._session.position.step, time.monotonic() - _LONGEST_UNMARKED
         for level in outer:
-            if level.seems_short and level.began < began_by and step - level.first_step > 2:
+            if level.seems_short and step - level.first_step > 2 and self._comm.any(level.began < began_by):
                 level.seems_short = False
                 return self._note_uneven(level.site, step)
         return False
@@ -70,15 +76,15 @@ class Marks:
         checkpoints, records = self._session.checkpoints, self._session.records
         self._uneven.add(site.key)
         checkpoints.wait()
-        can_go_back = checkpoints.all_written and checkpoints.safe_step is not None and not self._graph.unstorable
+        is_saved = checkpoints.all_written and checkpoints.safe_step is not None
+        can_go_back = not self._comm.any(not is_saved or bool(self._graph.unstorable))
         then = f"The run goes back to step {checkpoints.safe_step or 0:,}" if can_go_back else "The next one will be"
         message = (
             f"Step {step:,}: this turn of the loop at {site} is far longer than the last, and was not prepared for "
             f"checkpoints. {then}."
         )
         records.journal.record("notice", message, step=step, uneven_loop=site.key)
-        is_on_record = any(one.get("uneven_loop") == site.key for one in journal.events_backward(records.folder))
-        return can_go_back and is_on_record
+        return can_go_back and site.key in self._on_record()
 
     def of_header(self, level: Level) -> Mark:
         return self._take(self._sources(level))
