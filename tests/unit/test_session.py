@@ -178,8 +178,9 @@ def test_every_class_of_the_runtime_has_a_docstring():
     assert [one.name for one in classes if not one.name.startswith("_") and not ast.get_docstring(one)] == []
 
 
-def test_an_automatic_checkpoint_follows_the_scripts_own_unless_the_last_is_only_seconds_older():
+def test_an_automatic_checkpoint_follows_each_of_the_scripts_own_within_seconds():
     last = LastSave(step=10, at=100.0, stall=5.0)
-    due = [SavePolicy().due(50, 130.0, last, writing=False, script_saved_at=at) for at in (0.0, 102.0, 129.0)]
-    assert due == [False, False, True]
+    times = [(99.0, 130.0), (102.0, 102.1), (102.0, 105.0), (129.0, 129.1)]
+    due = [SavePolicy().due(50, now, last, writing=False, script_saved_at=at) for at, now in times]
+    assert due == [False, False, True, True]
     assert not SavePolicy(seconds=60).due(50, 130.0, last, writing=False, script_saved_at=129.0)

@@ -116,7 +116,7 @@ class SavePolicy:
             return now - last.at >= retry_delay(last.failures)
         if self.steps:
             return False
-        if self.seconds is None and script_saved_at - last.at >= _SHORTEST:
+        if self.seconds is None and script_saved_at > last.at and now - last.at >= _SHORTEST:
             return True  # a restart must not lose more than the script alone would
         # The last term keeps the disk idle most of the time, for the loader's sake.
         automatic = max(_SHORTEST, last.stall / _SHARE_OF_TIME, 5 * last.write)
