@@ -16,8 +16,10 @@ from training import (
     crash_at,
     crashed,
     events,
+    fit,
     logged,
     quarantined,
+    small_model,
     spoiling,
     status,
     train,
@@ -25,6 +27,7 @@ from training import (
 
 import onward
 from onward import Policy
+from onward.checkpoint import loading
 from onward.rundir import rollback_log
 from onward.rundir.rollback_log import Divergence
 
@@ -193,3 +196,45 @@ def test_a_calm_spell_renews_the_budget():
     for step in range(1000, 100_000, 1000):
         history.append(rollback_log.plan(history, Divergence(step, step - 1, ""), Policy()))
         assert history[-1] == rollback_log.Rollback(step, step - 1)
+
+
+class _Wide(nn.Module):
+    """Its large tensors are checked while a checkpoint copies them, and the loss depends on none."""
+
+    def __init__(self):
+        super().__init__()
+        self.used = nn.Parameter(torch.ones(6))
+        self.wide = nn.Parameter(torch.zeros(1_100_000))
+        self.turned = nn.Parameter(torch.zeros(400, 400).t())
+        self.narrow = nn.Parameter(torch.zeros(200_000, dtype=torch.bfloat16))
+        self.register_buffer("mask", torch.full([100_000], -math.inf))
+        self.register_buffer("huge", torch.full([100_000], 1e38))
+
+    def forward(self, batch):
+        return batch @ self.used
+
+
+@pytest.mark.parametrize(
+    ("name", "place"), [("wide", 0), ("wide", 600_000), ("wide", -1), ("turned", 7), ("narrow", -1)]
+)
+def test_no_checkpoint_holds_a_large_tensor_with_one_bad_value(tmp_path, name, place):
+    model = _Wide()
+
+    def spoil(run):
+        if run.position.step == 2:
+            getattr(model, name).data[place] = math.nan
+
+    with pytest.raises(onward.Halt, match=f"model.{name} became NaN, and the policy is strict"):
+        fit(tmp_path, model, body=spoil, policy=Policy(strict=True))
+    stored = onward.load(tmp_path)
+    assert stored.step == 2 and stored["model"][name].isfinite().all()
+    assert_equal(stored["model"]["mask"], model.mask)
+
+
+def test_a_mask_that_a_step_adds_is_excused_by_the_very_next_checkpoint(tmp_path):
+    def add(run):
+        if run.position.step == 1:
+            model.register_buffer("mask", torch.full([3], -math.inf), persistent=False)
+
+    crashed(fit, tmp_path, model := small_model(), body=add, stop=2)
+    assert loading.choose(tmp_path, "latest").state["excused"] == {"model.mask": "infinite"}

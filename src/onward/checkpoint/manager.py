@@ -22,6 +22,7 @@ from onward.rundir.checkpoint_index import Checkpoint, Damaged, Manifest
 from onward.rundir.journal import Journal
 from onward.rundir.layout import Folder
 from onward.rundir.metrics import Metrics
+from onward.state.flaws import CheckedCopies
 from onward.state.serialization import Encoder
 from onward.utils import units
 from onward.utils.memory import Memory
@@ -95,11 +96,21 @@ class CheckpointManager:
         need = max(self._last_size, expected_bytes)
         return need < _SURELY_FITS or self._memory.room()[0] + self._staging.spare_bytes > 1.1 * need
 
-    def snapshot(self, state: dict[str, Any], manifest: Manifest, comm: Communicator, *, live: bool) -> Snapshot:
+    def snapshot(
+        self,
+        state: dict[str, Any],
+        manifest: Manifest,
+        comm: Communicator,
+        *,
+        live: bool,
+        checked: CheckedCopies | None,
+    ) -> Snapshot:
         """Copies the state, or with `live` only refers to it. All ranks of `comm` call this together."""
         if live:
             self._staging.close()
-        snapshot = Snapshot.take(state, manifest, comm, live=live, staging=self._staging, frozen=self.frozen)
+        snapshot = Snapshot.take(
+            state, manifest, comm, live=live, staging=self._staging, frozen=self.frozen, checked=checked
+        )
         files = [
             one
             if live or one.is_a_copy or one.is_in(self.folder.checkpoints)

@@ -16,6 +16,7 @@ from onward.checkpoint.staging import Staging
 from onward.distributed.comm import Communicator
 from onward.outputs.storing import Capture
 from onward.rundir.checkpoint_index import Manifest
+from onward.state.flaws import CheckedCopies
 from onward.state.serialization import Encoder
 from onward.utils import digests
 
@@ -62,6 +63,7 @@ class Snapshot:
         live: bool = False,
         staging: Staging | None = None,
         frozen: FrozenWeights | None = None,
+        checked: CheckedCopies | None = None,
     ) -> Snapshot:
         """Copies the state on all ranks of `comm`, and leaves to rank 0 each tensor that equals its own."""
         encoder = Encoder()
@@ -79,7 +81,7 @@ class Snapshot:
         part, tensors = part_name(comm.rank if comm else 0), tensor_file.blocks(own)
         if not live:
             dispensable = manifest.reason == SaveReason.CADENCE.stored and not manifest.best
-            tensors = (staging or Staging()).copy(tensors, dispensable=dispensable)
+            tensors = (staging or Staging()).copy(tensors, dispensable=dispensable, checked=checked)
         return cls(
             manifest,
             {

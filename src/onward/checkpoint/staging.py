@@ -16,6 +16,7 @@ from onward.checkpoint.device_to_host import DeviceToHost, Pair, pin, unpin
 from onward.checkpoint.tensor_file import Contents
 from onward.errors import one_line
 from onward.state import devices
+from onward.state.flaws import CheckedCopies
 from onward.utils import digests
 from onward.utils.memory import Memory
 from onward.utils.patching import nothing
@@ -61,7 +62,7 @@ class Staging:
     def spare_bytes(self) -> int:
         return sum(len(block.memory) for block in self._spare[:])
 
-    def copy(self, contents: Contents, *, dispensable: bool = False) -> Contents:
+    def copy(self, contents: Contents, *, dispensable: bool = False, checked: CheckedCopies | None = None) -> Contents:
         """Returns the same bytes, whatever happens to the tensors afterwards.
 
         A `dispensable` copy is checked only when it is read, and reading it raises `OSError` if it came out wrong.
@@ -75,7 +76,7 @@ class Staging:
         wait = self._start(queued, flags, dispensable) if queued else None
         for place, tensor in pairs:
             if wait is None or not tensor.is_cuda:
-                place.copy_(tensor)
+                checked.copy(place, tensor) if checked else place.copy_(tensor)
         return Contents(contents.head, [whole] if tensors else [], wait or nothing)
 
     def _start(self, pairs: list[Pair], flags: torch.Tensor, dispensable: bool) -> Callable[[], None] | None:

@@ -17,6 +17,7 @@ from onward.guard.loss_stats import LossStats
 from onward.policy import Policy
 from onward.rundir.records import Records
 from onward.rundir.rollback_log import Divergence, Rollback, streak
+from onward.state.flaws import CheckedCopies
 from onward.state.tracked import Tracked
 from onward.utils import units
 from onward.utils.memory import collector_paused
@@ -160,9 +161,9 @@ class HealthMonitor:
         return replays
 
     @collector_paused()
-    def check_weights(self, step: int) -> bool:
+    def check_weights(self, step: int, copies: CheckedCopies | None = None) -> bool:
         """Tells whether the weights are finite after `step` steps, and reports a divergence if not."""
-        by_rank = self._comm.all_gather(self._tracked.flaws())
+        by_rank = self._comm.all_gather(self._tracked.flaws(copies))
         flaws = {name: flaw for found in by_rank for name, flaw in found.items()}
         if not flaws:
             self._sound_at = step

@@ -23,6 +23,7 @@ from onward.session.run_state import LoopPosition, RunState
 from onward.session.script_files import ScriptFiles
 from onward.session.settings import Settings
 from onward.session.training_state import TrainingState
+from onward.state.flaws import CheckedCopies
 from onward.state.tracked import Tracked
 from onward.utils.memory import collector_paused
 
@@ -124,12 +125,21 @@ class Saver:
         manager.wait()
         started = time.monotonic()
         self._records.step_log.flush()
+        # Other ranks copy little, and a snapshot that waits for room must not make way for a bad one.
+        checked = None if self._comm.world > 1 or manager.behind else CheckedCopies()
+        self._tracked.excuse_new_buffers()
         saved_before = manager.safe_step is not None and step > 0
-        if not (health.check_weights(step) and health.integrity.replicas_agree(step, saved_before=saved_before)):
+        if not (
+            (checked or health.check_weights(step)) and health.integrity.replicas_agree(step, saved_before=saved_before)
+        ):
             return
         manager.drop_unwritten()
         live = self._comm.any(not manager.copy_fits(self._state.expected_bytes()))
-        self.submit(self.snapshot(position, reason, resumable=resumable, live=live), time.monotonic() - started)
+        snapshot = self.snapshot(position, reason, resumable=resumable, live=live, checked=checked)
+        if checked and not health.check_weights(step, checked):
+            return
+        self.submit(snapshot, time.monotonic() - started)
+        del snapshot, checked
         if live:
             message = "Memory has no room for a copy of the state, so training waits while each checkpoint is written."
             self._journal.once("no room for a copy", "warning", message, step=step)
@@ -147,7 +157,13 @@ class Saver:
 
     @collector_paused()
     def snapshot(
-        self, position: LoopPosition, reason: SaveReason, *, resumable: bool = True, live: bool = False
+        self,
+        position: LoopPosition,
+        reason: SaveReason,
+        *,
+        resumable: bool = True,
+        live: bool = False,
+        checked: CheckedCopies | None = None,
     ) -> Snapshot:
         """Returns the whole state, copied or with `live` only referred to, for `submit`."""
         self._checkpoints.drop_unwritten()
@@ -168,7 +184,9 @@ class Saver:
         state |= {"config": self._settings.config, "run": state.get("run", {}) | run.to_dict()}
         self._best_is_unsaved = False
         outputs = self._files.capture()
-        return replace(self._checkpoints.snapshot(state, manifest, self._comm, live=live), outputs=outputs)
+        return replace(
+            self._checkpoints.snapshot(state, manifest, self._comm, live=live, checked=checked), outputs=outputs
+        )
 
     def submit(self, snapshot: Snapshot, stall: float = 0.0) -> None:
         """Starts to write a snapshot of the present state, for which training has stood still for `stall` seconds."""

@@ -4,11 +4,42 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
+from onward.state.serialization import identity
 from onward.utils import pytree
+
+_CACHED = 1 << 21
+"""So many bytes are still in the processor's cache after their check."""
+_SUMMED = (torch.float32, torch.float64, torch.bfloat16)
+"""A sum of float16 overflows too soon."""
+
+
+class CheckedCopies:
+    """Checks large tensors on the host while it copies them, so that their memory is read once and not twice."""
+
+    def __init__(self) -> None:
+        self._finite: dict[tuple[Any, ...], torch.Tensor] = {}
+        """Each is held, so that no other can take its address."""
+
+    def copy(self, place: torch.Tensor, tensor: torch.Tensor) -> None:
+        if not (tensor.is_cpu and tensor.dtype in _SUMMED and tensor.nbytes >= _CACHED // 8 and tensor.is_contiguous()):
+            place.copy_(tensor)
+            return
+        total, count = 0.0, _CACHED // tensor.element_size()
+        for target, part in zip(place.view(-1).split(count), tensor.view(-1).split(count), strict=True):
+            total += part.sum().item()
+            target.copy_(part)
+        if math.isfinite(total):
+            self._finite[identity(tensor)] = tensor
+
+    def found_finite(self, tensor: torch.Tensor) -> bool:
+        """The answer holds only until the script runs again."""
+        plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+        return plain and identity(tensor) in self._finite
 
 
 def _sums(tensors: Sequence[torch.Tensor]) -> list[float]:
@@ -37,14 +68,14 @@ def flaw_of(tensor: torch.Tensor) -> str:
     return "NaN" if any(one.isnan().any() for one in parts) else "infinite" * any(one.isinf().any() for one in parts)
 
 
-def flaws_among(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, str]:
+def flaws_among(named: Iterable[tuple[str, torch.Tensor]], copies: CheckedCopies | None = None) -> dict[str, str]:
     """Returns the tensors that are not finite, and how."""
     parts = [
         (name, part)
         for name, tensor in named
         if not is_lazy(tensor)
         for part in pytree.plain_tensors(tensor)
-        if part.is_floating_point() or part.is_complex()
+        if (part.is_floating_point() or part.is_complex()) and not (copies and copies.found_finite(part))
     ]
     totals = _sums([part for _, part in parts])
     suspects = (named_part for named_part, total in zip(parts, totals, strict=True) if not math.isfinite(total))

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from onward.errors import UsageError
 from onward.state import State, devices, pretrained, rng
 from onward.state.edits import Edit
-from onward.state.flaws import flaws_among
+from onward.state.flaws import CheckedCopies, flaws_among
 from onward.state.graph import arrays, nearby
 from onward.state.graph.graph import Graph, Restored
 from onward.state.handlers import wrapped_optimizers
@@ -339,10 +339,10 @@ class Tracked:
     def weights(self) -> list[tuple[str, torch.Tensor, bool]]:
         return [weight for handler in self.handlers.values() for weight in handler.weights()]
 
-    def flaws(self) -> dict[str, str]:
+    def flaws(self, copies: CheckedCopies | None = None) -> dict[str, str]:
         """Returns the weights, buffers and optimizer state that are not finite, by name."""
         self.excuse_new_buffers()
-        found = flaws_among((name, tensor) for name, tensor, _ in self.weights())
+        found = flaws_among(((name, tensor) for name, tensor, _ in self.weights()), copies)
         return {name: flaw for name, flaw in found.items() if self.excused.get(name) not in (flaw, "NaN")}
 
     def excuse_new_buffers(self) -> None:
