@@ -69,14 +69,17 @@ def settled(contender):
 def stalls(scratch):
     model, folder, pickled = weights(), scratch / "run", scratch / "model.pt"
     copies = [torch.zeros_like(parameter) for parameter in model]
-    onward.ignore(copies)
+    pieces = [
+        pair
+        for to, one in zip(copies, model, strict=True)
+        for pair in zip(to.split(1 << 19), one.split(1 << 19), strict=True)
+    ]
+    onward.ignore(copies), onward.ignore(pieces)
     with saving(folder, model) as stall:
         contenders = {
             "copy": lambda: seconds(lambda: torch._foreach_copy_(copies, list(model))),
             "read": lambda: seconds(lambda: [one.sum() for one in model]),
-            "both": lambda: seconds(
-                lambda: [(one.sum(), to.copy_(one)) for one, to in zip(model, copies, strict=True)]
-            ),
+            "both": lambda: seconds(lambda: [(one.sum(), to.copy_(one)) for to, one in pieces]),
             "stall": stall,
             "save": lambda: seconds(lambda: torch.save(model.state_dict(), pickled)),
             "async_save": partial(async_save, model, dcp.FileSystemWriter(scratch / "dcp")),
@@ -85,7 +88,7 @@ def stalls(scratch):
     for name, peer in {"copy": "one memory copy", "save": "torch.save", "async_save": "async_save"}.items():
         show("Stall", times["stall"], times[name], peer)
     show("  the check for NaNs alone", times["read"], times["copy"], "one memory copy")
-    show("  the floor: each tensor checked, and copied from the cache", times["both"], times["copy"], "one memory copy")
+    show("  the floor: each 2 MB checked, and copied from the cache", times["both"], times["copy"], "one memory copy")
     first, *others = saves_in(folder)
     print(f"  the first snapshot, into fresh memory: {first['stall']:.2f} s")
     print(f"  the write, in the background: {statistics.median(event['seconds'] for event in others):.2f} s")

@@ -24,6 +24,7 @@ from onward.errors import Halt, UsageError
 from onward.session.run_state import PendingRestore, Position
 from onward.session.session import Phase, Session
 from onward.session.settings import Settings
+from onward.state.graph.counters import Counters
 from onward.state.graph.graph import Graph
 from onward.state.graph.scopes import Frames
 from onward.state.tracked import Tracked
@@ -41,7 +42,8 @@ class LoopDriver:
     """
 
     def __init__(self, settings: Settings, objects: Mapping[str, Any], *, progress: bool) -> None:
-        self.session = Session.open(settings, Tracked(objects, Graph(Frames())), ScriptState)
+        self._counters = Counters(frames := Frames())
+        self.session = Session.open(settings, Tracked(objects, Graph(frames, self._counters)), ScriptState)
         self.state = self.session.state
         self.session.files.before_model(self.state.checks.halt_if_another_training)
         self._warn_at_start()
@@ -335,6 +337,7 @@ class LoopDriver:
     def _exclusive(self, level: str, loop: Generator[T, None, None]) -> Iterator[T]:
         """Runs a loop after closing the one before, which a script that keeps it in a variable may have left open."""
         self._close_generators(level)
+        self._counters.note_loop()
         own = self._running[level] = weakref.ref(loop)
         try:
             for item in loop:

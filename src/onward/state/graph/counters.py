@@ -1,56 +1,116 @@
-"""The `enumerate` and `zip` round one of Onward's iterators, which no variable leads to."""
+"""The iterators round a `Run`'s loops, such as an `enumerate`, which no variable leads to."""
 
 from __future__ import annotations
 
 import ctypes
 import gc
+import itertools
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from onward.state.graph.scopes import Frames
+from onward.state.graph.scopes import Frames, stack
 from onward.utils.origins import is_runtime
 
-
-def _around_the_loops(frames: Frames) -> Iterator[tuple[str, Any]]:
-    """Yields each with a name. The search takes a while, so it is made only where the code mentions one."""
-    mentioned = {name for frame in frames.all() for name in frame.f_code.co_names}
-    wanted = [kind for kind in (enumerate, zip) if kind.__name__ in mentioned]
-    for kind in wanted:
-        for one in [one for one in gc.get_objects() if type(one) is kind]:
-            inner = one.__reduce__()[1] if kind is zip else one.__reduce__()[1][:1]
-            for generator in (each for each in inner if type(each) is types.GeneratorType and each.gi_frame):
-                code = generator.gi_code
-                if (
-                    code.co_name in ("epochs", "batches", "steps")
-                    if is_runtime(code.co_filename)
-                    else generator.gi_running
-                ):
-                    yield f"{kind.__name__}({code.co_qualname.rpartition('.')[2]})", one
+_OF_ITERTOOLS = ("islice", "zip_longest", "accumulate", "batched", "compress", "cycle", "dropwhile", "pairwise")
+_KINDS = frozenset({enumerate, zip, *(getattr(itertools, name, zip) for name in _OF_ITERTOOLS)})
+"""Those that remember something from one item to the next."""
+_NAMES = frozenset(kind.__name__ for kind in _KINDS)
+_MOST = 64
+"""So many iterators are followed from each."""
 
 
-def _field(counter: Any) -> ctypes.c_ssize_t:
-    return ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
+def _held_by(value: Any) -> Iterator[Any]:
+    for one in gc.get_referents(value):
+        if type(one) in (tuple, dict):
+            yield from itertools.islice(list(one.values()) if type(one) is dict else one, _MOST)
+        else:
+            yield one
 
 
-def _count(counter: Any) -> Any:
-    return counter.__reduce__()[1][1] if isinstance(counter, enumerate) else None
+def _loop_in(iterator: Any, seen: set[int]) -> str:
+    """Names the loop that it draws from, perhaps through others such as a progress bar's, or else returns nothing."""
+    for one in _held_by(iterator):
+        if not hasattr(type(one), "__next__") or id(one) in seen or len(seen) >= _MOST:
+            continue
+        seen.add(id(one))
+        if type(one) is types.GeneratorType:
+            if is_runtime((code := one.gi_code).co_filename):
+                if code.co_name in ("epochs", "batches", "steps") and one.gi_frame:
+                    return code.co_name
+                continue
+            if one.gi_running and any(one.gi_frame is frame for frame in stack()):
+                return code.co_name
+        if name := _loop_in(one, seen):
+            return f"{type(one).__name__}({name})" if type(one) in _KINDS else name
+    return ""
 
 
-def read(frames: Frames) -> dict[str, int | None]:
-    """Returns each `enumerate`'s next number, and None for a `zip`, whose other iterators cannot be stored."""
-    return {name: _count(one) for name, one in _around_the_loops(frames)}
+def _round_the_loops(objects: list[Any]) -> Iterator[tuple[str, Any]]:
+    for one in list(itertools.compress(objects, map(_KINDS.__contains__, map(type, objects)))):
+        if name := _loop_in(one, set()):
+            yield f"{type(one).__name__}({name})", one
 
 
-def write(frames: Frames, stored: Mapping[str, int | None]) -> list[str]:
-    """Returns the names of those that could not be set.
+def _fields(iterator: Any) -> Any:
+    """Returns its first words in memory, since neither an `enumerate` nor an `islice` has a setter."""
+    count = 1 if type(iterator) is enumerate else 5
+    return (ctypes.c_ssize_t * count).from_address(id(iterator) + object.__basicsize__)
 
-    `enumerate` has no setter, so its count is written in memory, once a trial has shown where that is.
-    """
-    trial, lost = enumerate("", 0x0123_4567), []
-    for name, one in _around_the_loops(frames) if stored else ():
-        if (number := stored.get(name)) is not None and _field(trial).value == 0x0123_4567 and type(one) is enumerate:
-            _field(one).value = number
-        if name in stored and (number is None or _count(one) != number):
-            lost.append(name)
-    return lost
+
+def _is_laid_out_as_known() -> bool:
+    next(sliced := itertools.islice(source := iter(range(9)), 2, 8, 3))
+    numbered = enumerate("", 0x0123_4567)
+    return _fields(numbered)[0] == 0x0123_4567 and list(_fields(sliced)) == [id(source), 5, 8, 3, 3]
+
+
+def _count(iterator: Any) -> int | None:
+    if type(iterator) is enumerate:
+        return int(iterator.__reduce__()[1][1])
+    if type(iterator) is not itertools.islice or not _is_laid_out_as_known():
+        return None
+    _, wanted, _, stride, taken = _fields(iterator)
+    return taken if stride == 1 and wanted == taken else None
+
+
+def _set_count(iterator: Any, count: int) -> bool:
+    if _count(iterator) is not None and _is_laid_out_as_known():
+        for place in (0,) if type(iterator) is enumerate else (1, 4):
+            _fields(iterator)[place] = count
+    return _count(iterator) == count
+
+
+class Counters:
+    """Finds them among all the process's objects. That takes a tenth of a second, so it is done only for a reason."""
+
+    def __init__(self, frames: Frames) -> None:
+        self._frames = frames
+        self._has_seen_one = False
+        self._begun: set[Any] = set()
+        self._bare: set[Any] = set()
+        """The places in the script at which a search has found none round the present loops."""
+
+    def _place(self) -> tuple[tuple[types.CodeType, int], ...]:
+        return tuple((frame.f_code, frame.f_lasti) for frame in self._frames.all())
+
+    def note_loop(self) -> None:
+        """Is called as a loop begins. One that a helper has made is then still among the few youngest objects."""
+        self._bare.clear()
+        if not self._has_seen_one and (place := self._place()) not in self._begun:
+            self._begun.add(place)
+            self._has_seen_one = any(_round_the_loops(gc.get_objects(0) + gc.get_objects(1)))
+
+    def read(self) -> dict[str, int | None]:
+        """Returns each one's count, or None if that is not all its state."""
+        place = self._place()
+        is_named = any(not _NAMES.isdisjoint(code.co_names) for code, _ in place)
+        if place in self._bare or not (is_named or self._has_seen_one):
+            return {}
+        if not (found := {name: _count(one) for name, one in _round_the_loops(gc.get_objects())}):
+            self._bare.add(place)
+        return found
+
+    def write(self, stored: Mapping[str, int | None]) -> list[str]:
+        """Returns the names of those that could not be set."""
+        found = [(name, one) for name, one in _round_the_loops(gc.get_objects() if stored else []) if name in stored]
+        return [name for name, one in found if (count := stored[name]) is None or not _set_count(one, count)]

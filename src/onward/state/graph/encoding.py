@@ -4,7 +4,7 @@ Each of the `changes` is an object, a part of it, and a record. For `fields` and
 changed, their values, the keys that are gone, and any new order. For `items` it has how many are kept, where others
 have moved from, and the new ones. For `values` it has a generator's `state`, or an array's layout, digests and `bytes`.
 `moments` lead back to earlier times, `small` and `blocks` hold the arrays' bytes, `began` and `contents` tell an edit,
-and `counters` are those of `enumerate`. A node begins with:
+and `counters` are those of `enumerate` and `islice`. A node begins with:
 
 - `scope`, `root` or `named` for a function's or a module's variables, a start of the census, or a tracked part;
 - `in` for what the script has set up at a key of another node;

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from onward.state.graph import arrays, counters, kinds, older
+from onward.state.graph import arrays, kinds, older
 from onward.state.graph.census import Census, Change, Moment, Reach
+from onward.state.graph.counters import Counters
 from onward.state.graph.decoding import Decoder
 from onward.state.graph.encoding import LARGEST_IN_A_MOMENT, Encoder, Unstorable, is_heavy, place_in
 from onward.state.graph.places import Place
@@ -80,10 +81,11 @@ class Graph:
 
     Args:
         frames: The script's running functions, if their variables count.
+        counters: What finds the iterators round its loops, if those are a `Run`'s.
     """
 
-    def __init__(self, frames: Frames | None = None) -> None:
-        self.reader, self._reach = Reader(frames), WHOLE
+    def __init__(self, frames: Frames | None = None, counters: Counters | None = None) -> None:
+        self.reader, self._reach, self._counters = Reader(frames), WHOLE, counters
         self.named: Callable[[], Mapping[str, Any]] = dict
         """Returns by name what handlers store, and tells the reader so."""
         self.held: Callable[[], Container[Any]] = set
@@ -276,7 +278,7 @@ class Graph:
             earlier[name] = list(filter(None, back))
             encoder.finish()
         encoder.fill_arrays()
-        counts = counters.read(reader.frames) if reader.frames else {}
+        counts = self._counters.read() if self._counters else {}
         self.unstorable = [one for one in encoder.unstorable if not self.is_quiet(one.place)]
         self.unstorable += [Unstorable(Place(None, "", name), zip(), False) for name in counts if counts[name] is None]
         self.lasting_blocks = [
@@ -328,7 +330,7 @@ class Graph:
         ]
         lost = [*(one for one in decoder.lost if not self.is_quiet(one)), *(place for _, place in unlike)]
         found.lost = [f"`{place}`" for place in lost]
-        found.lost += counters.write(reader.frames, stored["counters"]) if reader.frames else []
+        found.lost += self._counters.write(stored["counters"]) if self._counters else []
         found.overridden = list(self._overridden(decoder, stored["began"]))
         firsts = {key: one.before for census in self._censuses.values() for key, one in census.values.items()}
         for target, digests in stored["contents"]:
