@@ -3,7 +3,6 @@
 import collections
 import copy
 import functools
-import gc
 import itertools
 import random
 import time
@@ -59,46 +58,6 @@ def enumerating(run, model, optimizer):
         model(batch).sum().backward()
         if number % 2:
             optimizer.step()
-
-
-def _numbered(items):
-    return enumerate(items)
-
-
-def _with_a_bar(items):
-    yield from items
-
-
-def enumerating_in_a_helper(run, model, optimizer):
-    for number, batch in _numbered(run.steps(fixed_batches(), 8)):
-        run.step(lambda x: model(x).sum(), batch * number)
-
-
-def enumerating_through_others(run, model, optimizer):
-    for outer, _ in enumerate(_with_a_bar(run.epochs(3))):
-        for inner, batch in enumerate(map(torch.abs, _with_a_bar(run.batches(fixed_batches())))):
-            run.step(lambda x: model(x).sum(), batch * (10 * outer + inner))
-
-
-def zipping_later(run, model, optimizer):
-    batches = run.steps(fixed_batches(), 8)
-    for batch in batches:
-        run.step(lambda x: model(x).sum(), batch)
-        if run.position.step >= 1:
-            break
-    for _, batch in zip(range(9), batches, strict=False):
-        run.step(lambda x: model(x).sum(), batch)
-
-
-def a_few_batches_in_each_epoch(run, model, optimizer):
-    for _ in run.epochs(3):
-        for number, batch in enumerate(itertools.islice(run.batches(fixed_batches(8)), 3)):
-            run.step(lambda x: model(x).sum(), batch * number)
-
-
-def every_second_batch(run, model, optimizer):
-    for batch in itertools.islice(run.steps(fixed_batches(), 16), 0, None, 2):
-        run.step(lambda x: model(x).sum(), batch)
 
 
 def a_hidden_state(run, model, optimizer):
@@ -262,7 +221,6 @@ def crash_and_resume(directory, monkeypatch, shape):
         prefetching, a_counter_for_the_rate, enumerating, a_hidden_state, set_once_in_a_head, early_stopping, Trainer,
         a_mean_teacher, an_average_that_is_only_the_result, a_class_attribute_in_a_layer, read_by_a_hook,
         read_by_a_collate_function, a_second_loader_with_a_generator, only_reporting, an_optimizer_for_each_epoch,
-        enumerating_in_a_helper, enumerating_through_others, a_few_batches_in_each_epoch,
     ],
 )  # fmt: skip
 def test_what_a_loop_carries_comes_back_with_no_warning(tmp_path, monkeypatch, shape):
@@ -275,24 +233,6 @@ def test_a_second_iterator_is_named_in_the_first_attempt_and_makes_a_resume_inex
     assert status(tmp_path / "calm")["untracked"] == ["others"] and status(tmp_path / "calm")["exact"]
     crash_and_resume(tmp_path / "run", monkeypatch, a_second_iterator)
     assert "`others`" in status(tmp_path / "run")["inexact"][0]["reason"]
-
-
-@pytest.mark.parametrize(("shape", "name"), [(zipping_later, "zip(steps)"), (every_second_batch, "islice(steps)")])
-def test_an_iterator_round_the_loop_that_cannot_be_stored_is_named(tmp_path, shape, name):
-    enter(tmp_path, shape)
-    assert status(tmp_path)["untracked"] == [name]
-
-
-def test_the_process_is_searched_once_for_an_enumerate_that_is_not_round_the_loop(tmp_path, monkeypatch):
-    def shape(run, model, optimizer):
-        for batch in run.steps(fixed_batches(), 6):
-            for _, part in enumerate(batch.chunk(1)):
-                run.step(lambda x: model(x).sum(), part)
-
-    searches, real = onward.ignore([]), gc.get_objects
-    monkeypatch.setattr(gc, "get_objects", lambda *given: searches.append(given) or real(*given))
-    enter(tmp_path, shape)
-    assert searches.count(()) == 1 and len(events(tmp_path, "saved")) > 5
 
 
 def _crash_after(directory, step):

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 import time
-import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from onward.channel.heartbeat import Activity
 from onward.checkpoint.save_policy import SaveReason
@@ -19,17 +18,16 @@ from onward.drivers.run.global_batch import Grouping
 from onward.drivers.run.on_device import LateSteps
 from onward.drivers.run.optimizer_names import OptimizerNames
 from onward.drivers.run.progress import Progress, ProgressInfo
+from onward.drivers.run.running import RunningLoops
 from onward.drivers.run.script_state import LoopState, Mark, ScriptState
 from onward.errors import Halt, UsageError
 from onward.session.run_state import PendingRestore, Position
 from onward.session.session import Phase, Session
 from onward.session.settings import Settings
-from onward.state.graph.counters import Counters
+from onward.state.graph.consumers import Offsets
 from onward.state.graph.graph import Graph
 from onward.state.graph.scopes import Frames
 from onward.state.tracked import Tracked
-
-T = TypeVar("T")
 
 
 class LoopDriver:
@@ -42,8 +40,8 @@ class LoopDriver:
     """
 
     def __init__(self, settings: Settings, objects: Mapping[str, Any], *, progress: bool) -> None:
-        self._counters = Counters(frames := Frames())
-        self.session = Session.open(settings, Tracked(objects, Graph(frames, self._counters)), ScriptState)
+        self._running = RunningLoops(frames := Frames())
+        self.session = Session.open(settings, Tracked(objects, Graph(frames, self._running.counters)), ScriptState)
         self.state = self.session.state
         self.session.files.before_model(self.state.checks.halt_if_another_training)
         self._warn_at_start()
@@ -54,7 +52,6 @@ class LoopDriver:
         self._kind, self._goal = "", 0
         """The outermost loop that is running, and its count."""
         self._loops_entered = self._passes_in_epoch = 0
-        self._running: dict[str, weakref.ref[Generator[Any, None, None]]] = {}
         self._steps_source: Any = None
         self._mark_after_loop: Mark | None = None
         self._rebuilding = False
@@ -103,7 +100,7 @@ class LoopDriver:
         """Ends the loops and the session. `error` is what is leaving the `Run`'s block."""
         self.session.process.signals.deferring = True
         try:
-            self._close_generators("outer")
+            self._running.close("outer")
             if error is None and self.session.process.signals.raised is None:
                 self._finish()
         except BaseException as failure:
@@ -133,19 +130,19 @@ class LoopDriver:
 
     # The three loops
 
-    def epochs(self, count: int) -> Iterator[int]:
-        yield from self._exclusive("outer", self._epochs(count))
+    def epochs(self, count: int, made_at: Offsets) -> Iterator[int]:
+        yield from self._running.run("outer", self._epochs(count), made_at, epochs=True)
 
-    def batches(self, source: Any, group: Grouping) -> Iterator[Any]:
+    def batches(self, source: Any, group: Grouping, made_at: Offsets) -> Iterator[Any]:
         if is_function(source):
             raise UsageError("A function of the step has no epochs. Give it to run.steps(function, n).")
         if self._kind == "epochs":
-            yield from self._exclusive("inner", self._pass_in_epoch(source, group))
+            yield from self._running.run("inner", self._pass_in_epoch(source, group), made_at)
         else:
-            yield from self._exclusive("outer", self._lone_pass(source, group))
+            yield from self._running.run("outer", self._lone_pass(source, group), made_at)
 
-    def steps(self, source: Any, count: int, group: Grouping) -> Iterator[Any]:
-        yield from self._exclusive("outer", self._steps(source, count, group))
+    def steps(self, source: Any, count: int, group: Grouping, made_at: Offsets) -> Iterator[Any]:
+        yield from self._running.run("outer", self._steps(source, count, group), made_at)
 
     def _epochs(self, count: int) -> Generator[int, None, None]:
         session = self.session
@@ -177,7 +174,7 @@ class LoopDriver:
                 self._passes_in_epoch = 0
                 self.session.process.heartbeat.move(Activity.OUTSIDE, *session.position.public)
                 yield session.position.epoch
-                self._close_generators("inner")
+                self._running.close("inner")
                 self._end_epoch()
 
     def _end_epoch(self) -> None:
@@ -328,32 +325,11 @@ class LoopDriver:
                 try:
                     yield epoch
                 finally:
-                    self._close_generators("inner")
+                    self._running.close("inner")
                     self._kind, self._rebuilding = "", False
                     session.move(position)
 
     # Leaving a loop
-
-    def _exclusive(self, level: str, loop: Generator[T, None, None]) -> Iterator[T]:
-        """Runs a loop after closing the one before, which a script that keeps it in a variable may have left open."""
-        self._close_generators(level)
-        self._counters.note_loop()
-        own = self._running[level] = weakref.ref(loop)
-        try:
-            for item in loop:
-                yield item
-                if self._running.get(level) is not own:
-                    raise UsageError(
-                        "run.epochs, run.batches and run.steps cannot be nested, except run.batches in run.epochs. "
-                        "Iterate over a validation loader directly."
-                    )
-        finally:
-            loop.close()
-
-    def _close_generators(self, level: str) -> None:
-        for name in ("inner", "outer") if level == "outer" else (level,):
-            if (reference := self._running.pop(name, None)) and (loop := reference()):
-                loop.close()
 
     @contextmanager
     def _outermost(self, kind: str, goal: int) -> Iterator[None]:
@@ -374,7 +350,7 @@ class LoopDriver:
     def _note_break(self) -> None:
         """Takes the state as the script leaves a loop. Whether by `break` or by an error shows only later."""
         session, self._broken, self._left_at = self.session, True, self.session.position.public
-        self._close_generators("inner")
+        self._running.close("inner")
         if session.phase is not Phase.RUNNING:
             return
         position = replace(session.position, left_at=self._goal)

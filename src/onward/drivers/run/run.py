@@ -20,6 +20,7 @@ from onward.policy import Policy
 from onward.rundir.trackers import Callback
 from onward.session.run_state import Position
 from onward.session.settings import Location, Settings, whole_number
+from onward.state.graph.consumers import offsets
 
 
 class Run:
@@ -144,7 +145,7 @@ class Run:
 
     def epochs(self, n: int) -> Iterator[int]:
         """Yields the numbers of the epochs that are still to do, from 0 up to `n`. A `break` finishes the run."""
-        return self._driver.epochs(whole_number(n, "The number of epochs", 0))
+        return self._driver.epochs(whole_number(n, "The number of epochs", 0), offsets())
 
     def batches(self, source: Any, *, group: int = 1, global_batch: int | None = None) -> Iterator[Any]:
         """Yields this epoch's remaining batches. Each is one step, and checkpoints are taken between them.
@@ -155,7 +156,7 @@ class Run:
             global_batch: The samples in one update over all ranks. It chooses `group` to suit the number of ranks, and
                 always yields lists.
         """
-        return self._driver.batches(source, Grouping.parse(group, global_batch))
+        return self._driver.batches(source, Grouping.parse(group, global_batch), offsets())
 
     def steps(self, source: Any, n: int, *, group: int = 1, global_batch: int | None = None) -> Iterator[Any]:
         """Yields batches for a loop that counts steps, and cycles through the source as often as that takes.
@@ -168,7 +169,7 @@ class Run:
                 always yields lists.
         """
         return self._driver.steps(
-            source, whole_number(n, "The number of steps", 0), Grouping.parse(group, global_batch)
+            source, whole_number(n, "The number of steps", 0), Grouping.parse(group, global_batch), offsets()
         )
 
     def step(

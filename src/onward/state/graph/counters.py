@@ -6,18 +6,22 @@ import ctypes
 import gc
 import itertools
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from onward.state.graph.scopes import Frames, stack
 from onward.utils.origins import is_runtime
 
 _OF_ITERTOOLS = ("islice", "zip_longest", "accumulate", "batched", "compress", "cycle", "dropwhile", "pairwise")
-_KINDS = frozenset({enumerate, zip, *(getattr(itertools, name, zip) for name in _OF_ITERTOOLS)})
-"""Those that remember something from one item to the next."""
+_KINDS = frozenset({enumerate, zip, map, *(getattr(itertools, name, zip) for name in _OF_ITERTOOLS)})
 _NAMES = frozenset(kind.__name__ for kind in _KINDS)
 _MOST = 64
 """So many iterators are followed from each."""
+
+
+def _remembers(value: Any) -> bool:
+    """Tells whether it carries something from one item to the next. A `map` does so only in a second iterator."""
+    return type(value) in _KINDS and (type(value) is not map or len(value.__reduce__()[1]) > 2)
 
 
 def _held_by(value: Any) -> Iterator[Any]:
@@ -42,13 +46,13 @@ def _loop_in(iterator: Any, seen: set[int]) -> str:
             if one.gi_running and any(one.gi_frame is frame for frame in stack()):
                 return code.co_name
         if name := _loop_in(one, seen):
-            return f"{type(one).__name__}({name})" if type(one) in _KINDS else name
+            return f"{type(one).__name__}({name})" if _remembers(one) else name
     return ""
 
 
 def _round_the_loops(objects: list[Any]) -> Iterator[tuple[str, Any]]:
     for one in list(itertools.compress(objects, map(_KINDS.__contains__, map(type, objects)))):
-        if name := _loop_in(one, set()):
+        if _remembers(one) and (name := _loop_in(one, set())):
             yield f"{type(one).__name__}({name})", one
 
 
@@ -81,10 +85,15 @@ def _set_count(iterator: Any, count: int) -> bool:
 
 
 class Counters:
-    """Finds them among all the process's objects. That takes a tenth of a second, so it is done only for a reason."""
+    """Finds them among all the process's objects. That takes a tenth of a second, so it is done only for a reason.
 
-    def __init__(self, frames: Frames) -> None:
-        self._frames = frames
+    Args:
+        frames: The script's running functions.
+        consumers: Names whatever else has a state of its own from taking the loops' items.
+    """
+
+    def __init__(self, frames: Frames, consumers: Callable[[], Iterable[str]]) -> None:
+        self._frames, self._consumers = frames, consumers
         self._has_seen_one = False
         self._begun: set[Any] = set()
         self._bare: set[Any] = set()
@@ -102,6 +111,9 @@ class Counters:
 
     def read(self) -> dict[str, int | None]:
         """Returns each one's count, or None if that is not all its state."""
+        return self._search() | dict.fromkeys(self._consumers())
+
+    def _search(self) -> dict[str, int | None]:
         place = self._place()
         is_named = any(not _NAMES.isdisjoint(code.co_names) for code, _ in place)
         if place in self._bare or not (is_named or self._has_seen_one):
@@ -112,5 +124,7 @@ class Counters:
 
     def write(self, stored: Mapping[str, int | None]) -> list[str]:
         """Returns the names of those that could not be set."""
-        found = [(name, one) for name, one in _round_the_loops(gc.get_objects() if stored else []) if name in stored]
-        return [name for name, one in found if (count := stored[name]) is None or not _set_count(one, count)]
+        counts = {name: count for name, count in stored.items() if count is not None}
+        found = _round_the_loops(gc.get_objects() if counts else [])
+        failed = [name for name, one in found if name in counts and not _set_count(one, counts[name])]
+        return [*failed, *(name for name in stored if name not in counts)]

@@ -280,7 +280,9 @@ class Graph:
         encoder.fill_arrays()
         counts = self._counters.read() if self._counters else {}
         self.unstorable = [one for one in encoder.unstorable if not self.is_quiet(one.place)]
-        self.unstorable += [Unstorable(Place(None, "", name), zip(), False) for name in counts if counts[name] is None]
+        self.unstorable += [
+            Unstorable(Place(None, "", name), self._counters, False) for name in counts if counts[name] is None
+        ]
         self.lasting_blocks = [
             one for key, one in encoder.blocks.items() if key in self._last_blocks and len(one) == arrays.BLOCK
         ]
