@@ -100,7 +100,7 @@ class Counters:
         """The places in the script at which a search has found none round the present loops."""
 
     def _place(self) -> tuple[tuple[types.CodeType, int], ...]:
-        return tuple((frame.f_code, frame.f_lasti) for frame in self._frames.all())
+        return tuple((frame.f_code, frame.f_lineno) for frame in self._frames.all())
 
     def note_loop(self) -> None:
         """Is called as a loop begins. One that a helper has made is then still among the few youngest objects."""
