@@ -7,6 +7,7 @@ import statistics
 
 import pytest
 import torch
+from processes import Forked
 from tqdm import tqdm
 from training import assert_equal, crash_at, crashed, events, fixed_batches, small_model, status, told
 
@@ -156,6 +157,16 @@ def test_a_resume_from_before_the_first_item_is_exact(tmp_path):
     crashed(enter, tmp_path / "run", summed, 0)
     assert_equal(enter(tmp_path / "run", summed), enter(tmp_path / "calm", summed))
     assert status(tmp_path / "run")["exact"]
+
+
+def _beside_a_zip_longest(directory):
+    next(pairs := itertools.zip_longest([], [1, 2]))  # it leaves a null pointer in a tuple, which no loop may read
+    enter(directory, sliced)
+    assert next(pairs) == (None, 2)
+
+
+def test_the_search_leaves_the_scripts_other_iterators_alone(tmp_path):
+    Forked(_beside_a_zip_longest, tmp_path).ok()
 
 
 def test_the_process_is_searched_once_for_an_enumerate_that_is_not_round_the_loop(tmp_path, monkeypatch):

@@ -25,11 +25,9 @@ def _remembers(value: Any) -> bool:
 
 
 def _held_by(value: Any) -> Iterator[Any]:
+    """Asks the collector for a tuple's items too, since one inside a `zip_longest` may have null pointers."""
     for one in gc.get_referents(value):
-        if type(one) in (tuple, dict):
-            yield from itertools.islice(list(one.values()) if type(one) is dict else one, _MOST)
-        else:
-            yield one
+        yield from gc.get_referents(one)[:_MOST] if type(one) in (tuple, dict) else [one]
 
 
 def _loop_in(iterator: Any, seen: set[int]) -> str:
@@ -51,7 +49,8 @@ def _loop_in(iterator: Any, seen: set[int]) -> str:
 
 
 def _round_the_loops(objects: list[Any]) -> Iterator[tuple[str, Any]]:
-    for one in list(itertools.compress(objects, map(_KINDS.__contains__, map(type, objects)))):
+    objects[:] = itertools.compress(objects, map(_KINDS.__contains__, map(type, objects)))
+    for one in objects:  # the others are let go at once, since a thread cannot finish a tuple that is held here
         if _remembers(one) and (name := _loop_in(one, set())):
             yield f"{type(one).__name__}({name})", one
 
