@@ -254,9 +254,13 @@ def test_a_stream_that_does_not_replay_alike_is_reported(tmp_path):
 
 def test_steps_go_on_through_one_generator_and_resume_in_it(tmp_path):
     def script(stop=None):
-        endless = (number for number in itertools.count())
+        endless, taken = (number for number in itertools.count()), onward.ignore([])
         with onward.Run(tmp_path, {}, every=1) as run:
-            return [(batch, crash_at(stop)(run))[0] for goal in (3, 6) for batch in run.steps(endless, goal)]
+            for goal in (3, 6):
+                for batch in run.steps(endless, goal):
+                    crash_at(stop)(run)
+                    taken.append(batch)
+        return taken
 
     crashed(script, 4)
     assert script() == [4, 5]
