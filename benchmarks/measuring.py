@@ -41,6 +41,14 @@ def in_turns(rounds, **contenders):
     return {name: [one[name] for one in times[warm_up:]] for name in contenders}
 
 
+def _move_to_first_core():
+    """A process wakes on the core that it last had, and a virtual machine's cores can differ in speed by half."""
+    if hasattr(os, "sched_setaffinity"):
+        cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {min(cores)})
+        os.sched_setaffinity(0, cores)
+
+
 def _train(loop, steps, took, folder):
     os.chdir(folder)
     log = os.open("log", os.O_WRONLY | os.O_CREAT)
@@ -52,6 +60,7 @@ def _train(loop, steps, took, folder):
         nonlocal started
         took.value = time.perf_counter() - started
         signal.raise_signal(signal.SIGSTOP)
+        _move_to_first_core()
         started = time.perf_counter()
 
     def stepped():

@@ -93,6 +93,21 @@ class Job:
                     run.step(lambda one: F.cross_entropy(model(one[0]), one[1]), batch, clip=self.clip)
                     stepped()
 
+    def unguarded(self, stepped):
+        """The loops of a `Run` round a step that nothing checks: what is left if every fault is left to a replay."""
+        model, optimizer, loader = self.make()
+        onward.ignore(optimizer)
+        with onward.Run("run", {"model": model}) as run:
+            for _ in run.epochs(self.epochs):
+                for inputs, labels in run.batches(loader):
+                    optimizer.zero_grad()
+                    (loss := F.cross_entropy(model(inputs), labels)).backward()
+                    if self.clip:
+                        nn.utils.clip_grad_norm_(model.parameters(), self.clip)
+                    optimizer.step()
+                    loss.item()
+                    stepped()
+
     def accelerate(self, stepped):
         from accelerate import Accelerator
 

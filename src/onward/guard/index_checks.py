@@ -107,7 +107,7 @@ class BoundsCheck(TorchFunctionMode):
 
     def _layer_with(self, weight: torch.Tensor) -> str:
         for handler in self._tracked.modules:
-            for key, module in handler.modules().items():
+            for name, module in handler.layers().named:
                 if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.weight is weight:
-                    return f"{f'{handler.name}.{key}'.rstrip('.')} ({type(module).__name__})"
+                    return f"{name} ({type(module).__name__})"
         return "the embedding"

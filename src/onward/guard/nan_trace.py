@@ -42,9 +42,9 @@ class _Watcher:
         self._held: list[torch.Tensor] = []
         self.hooks: list[Any] = []
         for handler in tracked.modules:
-            for key, module in handler.modules().items():
+            for name, module in dict(handler.layers().named).items():
                 if not isinstance(module, torch.jit.ScriptModule):
-                    self._health(f"{f'{handler.name}.{key}'.rstrip('.')} ({type(module).__name__})", module)
+                    self._health(f"{name} ({type(module).__name__})", module)
 
     def _health(self, name: str, module: nn.Module) -> None:
         def enter(_: nn.Module, inputs: Any) -> None:

@@ -90,9 +90,7 @@ class Undo:
 
     def _find(self) -> None:
         tracked = self._tracked
-        layers = {
-            f"{one.name}.{key}".rstrip("."): layer for one in tracked.modules for key, layer in one.modules().items()
-        }
+        layers = {name: layer for one in tracked.modules for name, layer in one.layers().named}
         ordinary = [layer for layer in layers.values() if not isinstance(layer, torch.jit.ScriptModule)]
         self._holding = [table for layer in ordinary for table in (layer._modules, layer._parameters)]
         self._tables = [*self._holding, *(layer._buffers for layer in ordinary)]

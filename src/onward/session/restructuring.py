@@ -68,8 +68,7 @@ class Restructuring:
         )
 
     def _layers(self) -> dict[str, Any]:
-        modules = self._tracked.modules
-        return {f"{one.name}.{key}".rstrip("."): layer for one in modules for key, layer in one.modules().items()}
+        return {name: layer for one in self._tracked.modules for name, layer in one.layers().named}
 
     def prune_again(self, state: Mapping[str, Any]) -> None:
         """Gives the layers that a step had pruned a mask, for the stored one to be loaded into."""

@@ -34,55 +34,56 @@ class Role(enum.Enum):
     APART = enum.auto()
 
 
-Part = tuple[str, Any, Role]
+Named = list[tuple[str, Any]]
+Parts = tuple[Role, Named]
 
 
-def _hooks(name: str, owner: Any, tables: tuple[str, ...]) -> list[Part]:
-    found = []
-    for table in tables:
-        if hooks := getattr(owner, table, None):
-            found += [(f"{name}.{table}[{number}]", hook, Role.CODE) for number, hook in enumerate(hooks.values())]
-    return found
+def _hooks(owners: Named, tables: tuple[str, ...]) -> Parts:
+    return Role.CODE, [
+        (f"{name}.{table}[{number}]", hook)
+        for name, owner in owners
+        for table in tables
+        if (hooks := getattr(owner, table, None))
+        for number, hook in enumerate(hooks.values())
+    ]
 
 
-def _of_a_scheduler(name: str, scheduler: Any) -> Iterator[Part]:
-    yield name, scheduler, Role.APART
+def _of_a_scheduler(name: str, scheduler: Any) -> Iterator[Parts]:
+    yield Role.APART, [(name, scheduler)]
     for key, value in getattr(scheduler, "__dict__", {}).items():
         for number, one in enumerate(value[:100] if type(value) in (list, tuple) else [value]):
             if isinstance(one, LRScheduler):
                 yield from _of_a_scheduler(f"{name}.{key}[{number}]", one)
             elif type(one) is types.FunctionType:
-                yield f"{name}.{key}[{number}]", one, Role.CODE
+                yield Role.CODE, [(f"{name}.{key}[{number}]", one)]
 
 
-def parts_of(handler: StateHandler) -> Iterator[Part]:
-    name, target = handler.name, handler.target
+def parts_of(handler: StateHandler) -> Iterator[Parts]:
+    name, target, kind = handler.name, handler.target, handler.kind
     if isinstance(handler, ModuleHandler):
-        for key, layer in target.named_modules():
-            # A wrapper has the name of what it wraps, which comes after it.
-            yield (own := f"{name}.{handler.key(key)}".rstrip(".")), layer, Role.OWNED
-            yield from _hooks(own, layer, _OF_A_LAYER)
-    elif handler.kind == "sharded":  # the library's wrappers, and what they do to torch's layers, are no state
+        yield Role.OWNED, (layers := handler.layers().named)
+        yield _hooks(layers, _OF_A_LAYER)
+    elif kind == "sharded":  # the library's wrappers, and what they do to torch's layers, are no state
         for key, layer in target.named_modules():
             is_metric = any(package_of(base) == "torchmetrics" for base in type(layer).__mro__)
             is_own = is_metric or (kinds.is_users_class(type(layer)) and not kinds.is_sharded(type(layer)))
-            yield f"{name}.{key}".rstrip("."), layer, Role.OWNED if is_own else Role.APART
+            yield Role.OWNED if is_own else Role.APART, [(f"{name}.{key}".rstrip("."), layer)]
     elif isinstance(handler, OptimizerHandler):
         for path, one in wrapped_optimizers.family(target).items():
-            yield name + path, one, Role.OWNED
-            yield from _hooks(name + path, one, _OF_AN_OPTIMIZER)
+            yield Role.OWNED, [(name + path, one)]
+            yield _hooks([(name + path, one)], _OF_AN_OPTIMIZER)
             tables = [vars(one).get("state"), one.param_groups, *one.param_groups]
-            yield from (
-                (f"{name}{path}[{n}]", table, Role.APART) for n, table in enumerate(tables) if table is not None
-            )
+            yield Role.APART, [(f"{name}{path}[{n}]", table) for n, table in enumerate(tables) if table is not None]
     elif isinstance(handler, SchedulerHandler):
         yield from _of_a_scheduler(name, target)
-    elif handler.kind == "tensor":
-        yield name, target, Role.OWNED
+    elif kind == "tensor":
+        yield Role.OWNED, [(name, target)]
     elif type(handler) is not StateHandler:
-        yield name, target, Role.APART
+        yield Role.APART, [(name, target)]
+    lasting: Named = []
+    passing: Named = []
     for key, tensor, learnt in handler.weights():
-        if learnt and tensor.requires_grad and handler.kind != "sharded":
-            yield from _hooks(key, tensor, _OF_A_TENSOR)
-        lasts = learnt and handler.kind != "sharded" and (tensor.requires_grad or handler.kind != "optimizer")
-        yield key, tensor, Role.OWNED if lasts else Role.PASSING
+        lasts = learnt and kind != "sharded" and (kind != "optimizer" or tensor.requires_grad)
+        (lasting if lasts else passing).append((key, tensor))
+    yield _hooks([one for one in lasting if one[1].requires_grad], _OF_A_TENSOR)
+    yield from ((Role.OWNED, lasting), (Role.PASSING, passing))

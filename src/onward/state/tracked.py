@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -147,23 +148,24 @@ class Tracked:
         )
 
     def _named(self) -> dict[str, Any]:
-        reader, parts = self.graph.reader, [part for handler in self.handlers.values() for part in parts_of(handler)]
-        named, roots, owned = {}, {}, set()
-        for name, one, role in parts:
-            if role is Role.CODE and reader.is_handle(one):
-                continue
-            named[name] = one
+        reader, named, roots, owned = self.graph.reader, dict[str, Any](), dict[str, Any](), set[int]()
+        for role, parts in chain.from_iterable(map(parts_of, self.handlers.values())):
+            if role is Role.CODE:
+                parts = [part for part in parts if not reader.is_handle(part[1])]
+            named.update(parts)
+            objects = [one for _, one in parts]
             if role is Role.APART:
-                reader.pass_over(one)
+                reader.pass_over(*objects)
                 continue
             if role is not Role.CODE:
-                owned.add(id(one))
+                owned.update(map(id, objects))
             if role is not Role.PASSING:
-                roots[name] = one
+                roots.update(parts)
             # A layer that has been replaced must be read as the census read it. A weak reference to a tensor would
             # upset swap_tensors.
-            if role is Role.OWNED and isinstance(one, nn.Module) and id(one) not in self._layers:
-                self._layers[id(one)] = one
+            if role is Role.OWNED:
+                layers = (one for one in objects if isinstance(one, nn.Module))
+                self._layers.update({id(one): one for one in layers if id(one) not in self._layers})
         reader.owned, self._roots = owned.union(self._layers), roots
         return named
 
@@ -193,7 +195,7 @@ class Tracked:
 
     def structure(self) -> dict[str, str]:
         """Returns what no checkpoint can put back: each layer's class, shapes and hooks, and each optimizer's hooks."""
-        found = {key: layer for module in self.modules for key, layer in module.structure().items()}
+        found = {key: layer for module in self.modules for key, layer in module.layers().structure().items()}
         for one in self.optimizers:
             tables = (vars(one.target).get(f"_optimizer_step_{when}_hooks", ()) for when in ("pre", "post"))
             found[one.name] = f"{sum(map(len, tables))} hooks"

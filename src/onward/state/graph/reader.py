@@ -9,7 +9,6 @@ import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
-from itertools import filterfalse
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any, NamedTuple
 
@@ -258,6 +257,8 @@ class Reader:
 
     def fields(self, value: Any) -> dict[Any, Any]:
         kind = type(value)
+        if kind is nn.Parameter and id(value) in self.owned and not vars(value):
+            return {}
         if issubclass(kind, Scope):
             return dict(value.read())
         if kind is types.CellType:
@@ -280,10 +281,7 @@ class Reader:
         if issubclass(kind, Optimizer):  # a scheduler wraps `step`
             names = [name for name in names if name != "step" or not callable(table[name])]
         if id(value) in self.owned or _is_sharded_in_place(kind):  # type: ignore[arg-type]
-            of_zero = ("ds_", _ZEROS_TABLE) if _ZEROS_TABLE in table_of(value) else ()
-            hidden = "_" if _is_torchs(kind) else ("_optimizer_", *of_zero)  # type: ignore[arg-type]
-            own = _OF_AN_OPTIMIZER if issubclass(kind, Optimizer) else _OF_A_LAYER
-            names = [name for name in filterfalse(own.__contains__, names) if not name.startswith(hidden)]
+            names = _plain_attributes(kind, tuple(names), _ZEROS_TABLE in table_of(value))  # type: ignore[arg-type]
         elif (only := _ONLY.get(f"{package_of(kind)}.{kind.__name__}")) is not None:
             names = [name for name in names if name in only]
         elif issubclass(kind, DataLoader):
@@ -345,9 +343,13 @@ class Reader:
 _is_sharded_in_place = functools.lru_cache(256)(kinds.is_sharded_in_place)
 
 
-@functools.lru_cache(256)
-def _is_torchs(kind: type) -> bool:
-    return all(package_of(base) in ("torch", "builtins", "typing", "abc") for base in kind.__mro__)
+@functools.lru_cache(1024)
+def _plain_attributes(kind: type, names: tuple[str, ...], under_zero: bool) -> list[str]:
+    """Returns those of a layer, an optimizer or a tensor that are neither torch's own nor in its state dict."""
+    is_torchs = all(package_of(base) in ("torch", "builtins", "typing", "abc") for base in kind.__mro__)
+    hidden = "_" if is_torchs else ("_optimizer_", *(("ds_", _ZEROS_TABLE) if under_zero else ()))
+    own = _OF_AN_OPTIMIZER if issubclass(kind, Optimizer) else _OF_A_LAYER
+    return [name for name in names if name not in own and not name.startswith(hidden)]
 
 
 @functools.lru_cache(256)

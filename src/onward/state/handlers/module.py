@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from onward.state import sharding
 from onward.state.edits import Edit, carry
 from onward.state.handlers.base import EditableHandler, misfit
+from onward.state.handlers.layers import Layers
 from onward.state.handlers.lazy import LazyLayer
 from onward.state.handlers.wrappers import plain_key
 from onward.state.serialization import revive
@@ -27,6 +28,7 @@ class ModuleHandler(EditableHandler):
 
     def __init__(self, name: str, target: nn.Module) -> None:
         super().__init__(name, target)
+        self._layers = Layers(name, target, self.key)
         buffers = self._buffers()
         self._shapes = {key: buffer.shape for key, (buffer, _) in buffers.items()}
         self._scripted = {key: digests.of(buffer) for key, (buffer, stored) in buffers.items() if not stored}
@@ -37,43 +39,30 @@ class ModuleHandler(EditableHandler):
     def key(self, live_key: str) -> str:
         return plain_key(self.target, live_key) if "module" in live_key or "_orig_mod" in live_key else live_key
 
-    def modules(self) -> dict[str, nn.Module]:
-        return {self.key(key): module for key, module in self.target.named_modules()}
+    def layers(self) -> Layers:
+        if not self._layers.is_current():
+            self._layers = Layers(self.name, self.target, self.key)
+        return self._layers
 
-    def parameters(self) -> dict[str, nn.Parameter]:
-        return {self.key(key): parameter for key, parameter in self.target.named_parameters()}
+    def modules(self) -> Mapping[str, nn.Module]:
+        return self.layers().modules
 
-    def buffer_slots(self) -> dict[str, tuple[nn.Module, str]]:
-        return {
-            f"{prefix}.{field}".lstrip("."): (module, field)
-            for prefix, module in self.modules().items()
-            for field in module._buffers.keys()  # noqa: SIM118 (a scripted module's is no dict)
-        }
+    def parameters(self) -> Mapping[str, nn.Parameter]:
+        return self.layers().parameters
 
     def _buffers(self) -> dict[str, tuple[torch.Tensor, bool]]:
         """Returns each buffer that has a value, and whether the state dict holds it."""
         return {
             key: (buffer, field not in owner._non_persistent_buffers_set)
-            for key, (owner, field) in self.buffer_slots().items()
+            for key, (owner, field) in self.layers().buffer_slots.items()
             if (buffer := owner._buffers[field]) is not None and not is_lazy(buffer)
         }
 
-    def structure(self) -> dict[str, str]:
-        """Returns what a checkpoint cannot put back of each layer: its class, its parameters' shapes and its hooks."""
-        found = {}
-        for key, module in self.modules().items():
-            parameters = [(name, one) for name, one in module._parameters.items() if one is not None]
-            shapes = [f"{name} {() if is_lazy(one) else tuple(one.shape)}" for name, one in parameters]
-            hooks = len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks)
-            hooks += sum(len(one._backward_hooks or ()) for _, one in parameters if not is_lazy(one))
-            lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin) or any(is_lazy(one) for _, one in parameters)
-            found[f"{self.name}.{key}".rstrip(".")] = "" if lazy else f"{type(module).__name__} {shapes} {hooks}"
-        return found
-
     def settings(self) -> dict[str, Any]:
+        layers = self.layers()
         return {
-            "training": {key: module.training for key, module in self.modules().items()},
-            "requires_grad": {key: parameter.requires_grad for key, parameter in self.parameters().items()},
+            "training": {key: module.training for key, module in layers.modules.items()},
+            "requires_grad": {key: parameter.requires_grad for key, parameter in layers.parameters.items()},
         }
 
     def state(self) -> Any:
@@ -92,7 +81,9 @@ class ModuleHandler(EditableHandler):
             "resized": [key for key, (one, stored) in buffers.items() if stored and self._shapes.get(key) != one.shape],
             "scratch": {key: buffer for key, (buffer, stored) in buffers.items() if not stored},
             "scripted": self._scripted,
-            "empty": [key for key, (owner, field) in self.buffer_slots().items() if owner._buffers[field] is None],
+            "empty": [
+                key for key, (owner, field) in self.layers().buffer_slots.items() if owner._buffers[field] is None
+            ],
             "flags": self.mark(),
         }
 
@@ -156,7 +147,7 @@ class ModuleHandler(EditableHandler):
 
     def _restore_buffers(self, state: Any, notes: dict[str, Any], edits: list[Edit]) -> None:
         """Restores the buffers that `load_state_dict` would miss or refuse: not persistent, resized, or new."""
-        modules, slots = self.modules(), self.buffer_slots()
+        modules, slots = self.modules(), self.layers().buffer_slots
         for key in slots.keys() & notes.get("empty", ()):
             if key not in self._shapes:
                 slots[key][0]._buffers[slots[key][1]] = None
@@ -199,9 +190,10 @@ class ModuleHandler(EditableHandler):
                 parameter.requires_grad_(not parameter.requires_grad)
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
-        for key, parameter in self.parameters().items():
+        layers = self.layers()
+        for key, parameter in layers.parameters.items():
             yield f"{self.name}.{key}", parameter, True
-        for key, (owner, field) in self.buffer_slots().items():
+        for key, (owner, field) in layers.buffer_slots.items():
             if (buffer := owner._buffers[field]) is not None:
                 yield f"{self.name}.{key}", buffer, False
 
