@@ -72,7 +72,7 @@ def stalls(scratch):
     pieces = [
         pair
         for to, one in zip(copies, model, strict=True)
-        for pair in zip(to.split(1 << 19), one.split(1 << 19), strict=True)
+        for pair in zip(to.split(1 << 20), one.split(1 << 20), strict=True)
     ]
     onward.ignore(copies), onward.ignore(pieces)
     with saving(folder, model) as stall:
@@ -88,7 +88,7 @@ def stalls(scratch):
     for name, peer in {"copy": "one memory copy", "save": "torch.save", "async_save": "async_save"}.items():
         show("Stall", times["stall"], times[name], peer)
     show("  the check for NaNs alone", times["read"], times["copy"], "one memory copy")
-    show("  the floor: each 2 MB checked, and copied from the cache", times["both"], times["copy"], "one memory copy")
+    show("  the floor: each 4 MB checked, and copied from the cache", times["both"], times["copy"], "one memory copy")
     first, *others = saves_in(folder)
     print(f"  the first snapshot, into fresh memory: {first['stall']:.2f} s")
     print(f"  the write, in the background: {statistics.median(event['seconds'] for event in others):.2f} s")

@@ -162,9 +162,11 @@ def whole_run(title, job):
     """From the start to the end, with the checkpoints. A round of 20 steps holds any work between short epochs."""
     rounds = sized(60, 1)
     job = replace(job, batches=min(job.batches, 20 * rounds), epochs=max(1, 20 * rounds // job.batches))
-    times = loops_in_turns(rounds, 20, whole=True, plain=job.plain, floor=job.floor, guarded=job.guarded)
+    loops = {name: getattr(job, name) for name in ("plain", "floor", "unguarded", "guarded")}
+    times = loops_in_turns(rounds, 20, whole=True, **loops)
     show(title, times["guarded"], times["plain"], "plain", "ms", 1e3)
     show("  the floor", times["floor"], times["plain"], "plain", "ms", 1e3)
+    show("  the loops alone, with no check of the step", times["unguarded"], times["plain"], "plain", "ms", 1e3)
     print(f"  the whole run of {20 * rounds:,} steps: {sum(times['guarded']) / sum(times['plain']):.3f}")
 
 

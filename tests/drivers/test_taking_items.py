@@ -69,7 +69,7 @@ def by_next(run, step):
 def beside_comprehensions(run, step):
     for scale in (1, 2):
         for batch in (one * scale for one in run.batches(BATCHES)):
-            step(torch.stack([row + shift for row in batch for shift in dict.fromkeys((1, 2), 0)]))
+            step(torch.stack([row + shift for row in batch for shift in {key: -key for key in (1, 2)}]))
 
 
 @pytest.mark.parametrize(

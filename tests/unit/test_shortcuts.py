@@ -9,6 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import Forked
+from torch import nn
+from torch.nn.utils import parametrizations, prune
 from training import assert_equal, events, flip_bit
 
 import onward
@@ -16,6 +18,7 @@ from onward.checkpoint import tensor_file
 from onward.checkpoint.staging import Staging
 from onward.guard import gradients
 from onward.state import rng
+from onward.state.handlers.module import ModuleHandler
 
 DRAWS = [
     random.random, lambda: random.gauss(0, 1), np.random.random, np.random.normal, lambda: torch.randn(()).item(),
@@ -141,3 +144,61 @@ def test_a_file_that_is_read_in_stretches_comes_back_whole_or_not_at_all(tmp_pat
         (damaged := bytearray(path.read_bytes()))[data.draw(st.integers(0, entry["bytes"] - 1))] ^= 1
         path.write_bytes(damaged)
         assert tensor_file.read_verified(path, entry) is None
+
+
+def _rename_a_weight(model):
+    layer = model["table"]
+    layer._parameters = {name + "_": one for name, one in layer._parameters.items()}
+
+
+def _resize_a_weight(model):
+    weight = next(model["table"].parameters())
+    weight.data = torch.zeros(len(weight) + 1, 2)
+
+
+EDITS = [
+    _rename_a_weight,
+    _resize_a_weight,
+    lambda model: model["body"].append(nn.BatchNorm1d(2)),
+    lambda model: model["body"].insert(0, nn.LazyLinear(2)),
+    lambda model: [one(torch.ones(1, 2)) for one in model["body"] if isinstance(one, nn.LazyLinear)],
+    lambda model: model["body"].__delitem__(slice(1, 2)),
+    lambda model: model["body"].register_forward_hook(print),
+    lambda model: model["body"]._forward_hooks.clear(),
+    lambda model: model["body"].register_buffer("count", None),
+    lambda model: model.update({"head": nn.Linear(2, 2)}),
+    lambda model: model.update({"wrapped": nn.DataParallel(model["head"])}),
+    lambda model: model.update({"own": Unlisted(nn.Linear(2, 2))}),
+    lambda model: [setattr(one, "hides", not one.hides) for one in model.children() if isinstance(one, Unlisted)],
+    lambda model: setattr(model["head"], "bias", nn.Parameter(torch.zeros(2))),
+    lambda model: setattr(model["head"], "bias", None),
+    lambda model: next(model["table"].parameters()).register_hook(print),
+    lambda model: model.update({"head": prune.identity(nn.Linear(2, 2), "weight")}),
+    lambda model: "weight" in model["head"]._parameters and parametrizations.weight_norm(model["head"]),
+    lambda model: setattr(model["table"], "__class__", type("Other", (nn.Embedding,), {})),
+]
+
+
+class Unlisted(nn.Sequential):
+    hides = False
+
+    def named_modules(self, *given, **named):
+        return list(super().named_modules(*given, **named))[: 1 if self.hides else None]
+
+
+def _described(handler):
+    layers = handler.layers()
+    tables = dict(layers.named), layers.modules, layers.parameters
+    ids = [[(key, id(one)) for key, one in table.items()] for table in tables]
+    return ids, list(layers.buffer_slots.items()), list(layers.structure().items())
+
+
+@given(st.lists(st.sampled_from(EDITS), max_size=8))
+def test_what_is_remembered_of_a_models_layers_follows_every_edit(edits):
+    model = nn.ModuleDict({"table": nn.Embedding(2, 2), "body": nn.Sequential(nn.ReLU()), "head": nn.Linear(2, 2)})
+    handler = ModuleHandler("model", model)
+    assert handler.layers() is handler.layers()
+    for edit in edits:
+        _described(handler)
+        edit(model)
+        assert _described(handler) == _described(ModuleHandler("model", model))

@@ -162,6 +162,19 @@ class MicroBatch:
         return split_once(batch, self.split) if self.split and route.count("/") < _DEEPEST_SPLIT else []
 
 
+def aux_by_micro_batch(count: int, chunks: list[Chunk], aux: list[Any], divisors: Sequence[float]) -> list[Any]:
+    """Returns for each of `count` micro-batches the `aux` of its chunks, joined, or None."""
+    joined: list[Any] = [None] * count
+    triples = zip(chunks, aux, (1 / one for one in divisors), strict=False)
+    for micro_batch, found in itertools.groupby(triples, key=lambda triple: triple[0].micro_batch):
+        if made := [triple for triple in found if triple[1] is not None]:
+            own_chunks, values, weights = map(list, zip(*made, strict=True))
+            summed = all(weight == 1 for weight in weights)
+            shares = weights if summed else [weight / (sum(weights) or 1) for weight in weights]
+            joined[micro_batch] = joined_aux(values, own_chunks, shares)
+    return joined
+
+
 def joined_aux(values: list[Any], chunks: list[Chunk], weights: list[float]) -> Any:
     """Joins the chunks' `aux`: integers are summed, scalars are weighed, and rows are concatenated."""
     first = values[0]

@@ -6,6 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from onward.guard.forward_backward import ForwardBackward, fault_of, uncompiled
 from onward.guard.micro_batch import MicroBatch
 
 _MOST_NAMED = 16
@@ -23,6 +26,30 @@ def samples_of(micro_batches: list[MicroBatch], step: int, worst: tuple[int, int
                 entry = {"index": (label := batch.loaded.sample_id(slot)).index, "name": label.name}
                 named.insert(0, entry | {"worst": True}) if is_worst else named.append(entry)
     return named[:_MOST_NAMED]
+
+
+def worst_sample(
+    passes: ForwardBackward, micro_batches: list[MicroBatch], usual: float, report_lost: Callable[[list[str]], None]
+) -> tuple[int, int] | None:
+    """Computes only losses, and puts back all that they change. The step's gradients are left as they are."""
+    after_pass = passes.from_here()
+    undo = after_pass.copies
+
+    def loss_of(batch: Any) -> float:
+        undo.begin_audit()
+        try:
+            return passes.executor.loss_of(batch)
+        finally:
+            undo.end_audit()
+            after_pass.restore()
+            report_lost(undo.lost)
+
+    try:
+        with torch.no_grad(), uncompiled():
+            return find_worst(micro_batches, loss_of, usual)
+    except Exception as error:
+        fault_of(error, strands=False)  # a model that needs its gradients or a whole batch cannot be asked
+        return None
 
 
 def find_worst(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 from typing import Any, NamedTuple
@@ -13,8 +12,8 @@ import torch
 from onward.channel.heartbeat import Activity
 from onward.channel.process import Process
 from onward.data.cursor import DataCursor, LoadedBatch
-from onward.distributed import step_sync
 from onward.distributed.ranks import Ranks
+from onward.distributed.step_sync import PassFlags
 from onward.distributed.stragglers import IN_A_STEP
 from onward.errors import UsageError
 from onward.guard import gradients, nan_trace, spikes
@@ -22,20 +21,21 @@ from onward.guard.audit import Audits, Outcome
 from onward.guard.batch_undo import BatchUndo
 from onward.guard.executor import StepExecutor
 from onward.guard.faults import ON_ANOTHER_RANK
-from onward.guard.forward_backward import ForwardBackward, PassResult, RanksOutOfStep, fault_of, uncompiled
+from onward.guard.forward_backward import ForwardBackward, PassResult, RanksOutOfStep
 from onward.guard.health_monitor import HealthMonitor
 from onward.guard.late import Readback
-from onward.guard.micro_batch import Chunk, MicroBatch, Split, joined_aux
+from onward.guard.micro_batch import Chunk, MicroBatch, Split, aux_by_micro_batch
 from onward.guard.overflows import Overflows
 from onward.guard.recovery import Recovery, StepContext
 from onward.guard.reproduction import Replay
 from onward.guard.undo import Undo
+from onward.guard.verdicts import Verdicts
 from onward.guard.verification import Verification
 from onward.policy import Policy
 from onward.rundir.quarantine import SampleId
 from onward.rundir.records import Records
 from onward.rundir.rollback_log import NO_LIMIT
-from onward.state import devices, sharding
+from onward.state import devices
 from onward.state.handlers.optimizer import OptimizerHandler
 from onward.state.tracked import Tracked
 from onward.utils import digests, units
@@ -101,10 +101,7 @@ class Guard:
         """The numbers of the latest call, if they have not been waited for."""
         self.applied = False
         """Whether any call since `begin` was applied."""
-        self.must_vote = False
-        """Whether the ranks must vote on this step's passes, even if the gradients could carry the verdict."""
-        self._reducing: set[tuple[int, str]] = set()
-        """The calls, each with its optimizer, that have been seen to give all ranks the same gradient norm."""
+        self.verdicts = Verdicts(policy, ranks, records.quarantine, verification, health)
         self._with_cudnn_dropout = devices.with_cudnn_dropout(one.target for one in tracked.modules)
 
     @property
@@ -229,8 +226,8 @@ class Guard:
                 return NOT_APPLIED
             again = repeating or made_way or ctx.first_fault is not None
             first = twice is None and not again
-            make = self._audits.timed()(self._pass) if repeating else self._pass
-            result, flags = make(ctx, chunks, first=first, again=again)
+            make = self._audits.timed()(self._pass_again) if repeating else self._pass_again
+            result, flags = make(ctx, chunks) if again else self.verdicts.of_pass(ctx, chunks, first=first)
             fault = result.fault
             if (again and self._goes_back(ctx)) or (audited and not self._weights_rested(ctx)):
                 self._discard(passes)
@@ -268,59 +265,6 @@ class Guard:
                 self._discard(ctx.passes)
         return confirmed
 
-    def _pass(
-        self, ctx: StepContext, chunks: list[Chunk], *, first: bool, again: bool
-    ) -> tuple[PassResult, step_sync.PassFlags]:
-        """Makes a pass, and returns the ranks' verdict. If the gradients carry that, only a failure is voted on."""
-        if self._ranks.comm.world == 1:
-            result = self._run_again(ctx, chunks) if again else ctx.passes.run(chunks)
-            return result, self._flags_of(ctx, result, shared=False)
-        passes, kind = ctx.passes, (ctx.call, ctx.passes.executor.optimizer.name)
-        acts_on_spikes = self._policy.spikes in ("skip", "rollback")
-        parallel, several = self._ranks.parallel, not ctx.own_batch
-        replicated = several and self._shares_gradients(passes)
-        sharded = several and self._shares_norm(passes.parameters)
-        usual = first and kind in self._reducing
-        # A rank that does not wait for its device cannot read a verdict in the gradients.
-        votes = self.must_vote or acts_on_spikes or parallel.finds_unused or self._health.late.is_possible
-        unvoted = usual and (replicated or sharded) and not votes
-        passes.uneven = ctx.grouped or ctx.limit != NO_LIMIT or self._records.quarantine.has_entries_at(ctx.step)
-        passes.through_gradients, passes.through_norm = usual and replicated, unvoted and sharded
-        result = self._run_again(ctx, chunks) if again else passes.run(chunks)
-        passes.through_gradients, passes.through_norm, fault = False, False, result.fault
-        # Under FSDP2 only a vote can tell all ranks that one has no part in the norm.
-        shared = (replicated and parallel.has_reduced) or (sharded and (unvoted or passes.own_shard() is not None))
-        own = self._flags_of(ctx, result, shared=shared)
-        if unvoted and shared and math.isfinite(result.norm):
-            if fault is not None:  # it came too late for the gradients, and the others are making the update
-                raise RanksOutOfStep(fault)
-            return result, own
-        flags = step_sync.after_backward(self._ranks.comm, own)
-        if not flags.failed:
-            (self._reducing.discard if flags.unshared else self._reducing.add)(kind)
-        return result, flags if acts_on_spikes else flags._replace(spike=own.spike)
-
-    def _flags_of(self, ctx: StepContext, result: PassResult, *, shared: bool) -> step_sync.PassFlags:
-        if (fault := result.fault) is not None:
-            return step_sync.PassFlags(True, not fault.in_gradient, False, False, not shared)
-        differs = ctx.call == 0 and self._verification.note_pass(result.loss, result.norm)
-        return step_sync.PassFlags(False, False, self._health.is_spike(ctx.call, result.loss), differs, not shared)
-
-    def _shares_gradients(self, passes: ForwardBackward) -> bool:
-        parallel = self._ranks.parallel
-        # A failure gives even unused parameters a gradient, which must not stay behind as zeros.
-        return parallel.shares_gradients(passes.parameters) and (
-            not parallel.finds_unused or gradients.are_cleared_to_none(passes.executor.optimizer.stepped)
-        )
-
-    def _shares_norm(self, parameters: list[torch.Tensor]) -> bool:
-        parallel, world = self._ranks.parallel, self._ranks.comm.world
-        return (
-            parallel.sharded
-            and not parallel.replicated_modules
-            and all(sharding.is_spread_over(one, world) for one in parameters if one.requires_grad)
-        )
-
     def _is_audited(self, step: int) -> bool:
         return self._audits.is_due(step) or step == self._health.integrity.replays(by_replicas=False)
 
@@ -337,32 +281,13 @@ class Guard:
     def _examine_spike(self, ctx: StepContext) -> dict[str, Any]:
         self._recovery.leave_reproduction(ctx, spike=True)
         # Several ranks would all have to take part, and a framework's code cannot be run without its backward pass.
-        worst = self._worst_sample(ctx) if self._ranks.comm.world == 1 and not ctx.own_batch else None
+        worst, mean = None, self._health.loss_stats[ctx.call].mean
+        if self._ranks.comm.world == 1 and not ctx.own_batch:
+            worst = spikes.worst_sample(ctx.passes, ctx.micro_batches, mean, functools.partial(self._report_lost, ctx))
         return {
             "samples": spikes.samples_of(ctx.micro_batches, ctx.step, worst),
             "reproduction": ctx.reproduction and str(ctx.reproduction),
         }
-
-    def _worst_sample(self, ctx: StepContext) -> tuple[int, int] | None:
-        """Computes only losses, and puts back all that they change. The step's gradients are left as they are."""
-        after_pass, executor = ctx.passes.from_here(), ctx.passes.executor
-        undo = after_pass.copies
-
-        def loss_of(batch: Any) -> float:
-            undo.begin_audit()
-            try:
-                return executor.loss_of(batch)
-            finally:
-                undo.end_audit()
-                after_pass.restore()
-                self._report_lost(ctx, undo.lost)
-
-        try:
-            with torch.no_grad(), uncompiled():
-                return spikes.find_worst(ctx.micro_batches, loss_of, self._health.loss_stats[ctx.call].mean)
-        except Exception as error:
-            fault_of(error, strands=False)  # a model that needs its gradients or a whole batch cannot be asked
-            return None
 
     def _apply(self, ctx: StepContext, chunks: list[Chunk], result: PassResult, *, spike: bool) -> Step:
         examine = functools.partial(self._examine_spike, ctx)
@@ -384,10 +309,10 @@ class Guard:
             self._discard(ctx.passes)
         return Step(result.loss, self._aux(ctx, chunks, result), result.norm, applied)
 
-    def _run_again(self, ctx: StepContext, chunks: list[Chunk]) -> PassResult:
+    def _pass_again(self, ctx: StepContext, chunks: list[Chunk]) -> tuple[PassResult, PassFlags]:
         self._report_lost(ctx, self._undo.lost)
         self._undo.begin_audit()
-        return ctx.passes.run(chunks)
+        return self.verdicts.of_pass(ctx, chunks, first=False)
 
     def _goes_back(self, ctx: StepContext) -> bool:
         """If a pass that is made again changes what was not foreseen, so did the first. A checkpoint undoes that."""
@@ -417,15 +342,8 @@ class Guard:
     def _aux(ctx: StepContext, chunks: list[Chunk], result: PassResult) -> Any:
         if len(chunks) == 1 and not ctx.grouped:
             return result.aux[0]
-        by_micro_batch: list[Any] = [None] * len(ctx.micro_batches)
-        triples = zip(chunks, result.aux, (1 / one for one in result.divisors), strict=False)
-        for micro_batch, found in itertools.groupby(triples, key=lambda triple: triple[0].micro_batch):
-            if made := [triple for triple in found if triple[1] is not None]:
-                own_chunks, values, weights = map(list, zip(*made, strict=True))
-                summed = all(weight == 1 for weight in weights)
-                shares = weights if summed else [weight / (sum(weights) or 1) for weight in weights]
-                by_micro_batch[micro_batch] = joined_aux(values, own_chunks, shares)
-        return by_micro_batch if ctx.grouped else by_micro_batch[0]
+        each = aux_by_micro_batch(len(ctx.micro_batches), chunks, result.aux, result.divisors)
+        return each if ctx.grouped else each[0]
 
 
 def _outcome(passes: ForwardBackward, result: PassResult) -> Outcome:

@@ -312,7 +312,7 @@ class Session(Generic[State]):
         diverged = not (self.health.judge_by_hand(by_hand) and (not flags.failed_late or self.health.late.settle()))
         if halt or diverged or flags.interrupted or (position.kind != "steps" if flags.exhausted else flags.empty):
             self.rehearsal.abandon()
-        self.guard.must_vote = bool(flags.compares)
+        self.guard.verdicts.must_vote = bool(flags.compares)
         if halt:
             if data.can_step_back and not diverged:
                 self.save(SaveReason.HALT)  # this is still the safe point, so no step need be lost

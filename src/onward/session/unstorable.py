@@ -9,7 +9,6 @@ from onward.rundir.journal import Journal
 from onward.session.run_state import LoopPosition
 from onward.state.graph import arrays
 from onward.state.graph.code import describe
-from onward.state.graph.counters import Counters
 from onward.state.graph.graph import Graph
 from onward.utils import units
 
@@ -65,13 +64,14 @@ class Warnings:
                 f"Training has made or changed `{place}` ({describe(value)}), which no checkpoint can store, so a "
                 f"resume will not be exact. {cure}. If it does not matter, give it to onward.ignore(…)."
             )
-            if isinstance(value, Counters):
-                message = (
-                    f"No checkpoint can store how far {place} has got, so a resume from inside it will not be exact. "
-                    "Take the run's items with a plain `for`, and keep any count, sum or result in a variable."
-                )
             self._journal.once(place, "warning", message, step=self._position.step, untracked=place)
         self._unsaid = {}
+        for place in self._graph.uncounted:
+            message = (
+                f"No checkpoint can store how far {place} has got, so a resume from inside it will not be exact. "
+                "Take the run's items with a plain `for`, and keep any count, sum or result in a variable."
+            )
+            self._journal.once(place, "warning", message, step=self._position.step, untracked=place)
         if (heaviest := self._graph.heaviest) and heaviest[1] >= _HEAVY:
             message = (
                 f"Training has put {units.size(heaviest[1])} into `{heaviest[0]}`, which checkpoints store and a "

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from onward.state.serialization import identity
 from onward.utils import pytree
 
+_LARGE = 1 << 18
 _CACHED = 1 << 22
 """So many bytes are still in the processor's cache after their check."""
 _SUMMED = (torch.float32, torch.float64, torch.bfloat16)
@@ -26,7 +27,7 @@ class CheckedCopies:
         """Each is held, so that no other can take its address."""
 
     def copy(self, place: torch.Tensor, tensor: torch.Tensor) -> None:
-        if not (tensor.is_cpu and tensor.dtype in _SUMMED and tensor.nbytes >= _CACHED // 16 and tensor.is_contiguous()):
+        if not (tensor.is_cpu and tensor.dtype in _SUMMED and tensor.nbytes >= _LARGE and tensor.is_contiguous()):
             place.copy_(tensor)
             return
         total, count = 0.0, _CACHED // tensor.element_size()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import dis
 import functools
 import inspect
@@ -11,6 +10,7 @@ from collections.abc import Mapping
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from onward.state.graph.liveness import number_at
 from onward.state.graph.scopes import Frames, stack
 from onward.utils.origins import is_runtime
 
@@ -33,7 +33,7 @@ class _Waiting(NamedTuple):
 @functools.lru_cache(256)
 def _waiting_at(code: CodeType, offset: int) -> _Waiting:
     instructions = list(dis.get_instructions(code))
-    now = instructions[max(0, bisect.bisect_right([one.offset for one in instructions], offset) - 1)]
+    now = instructions[number_at(instructions, offset)]
     loops = [range(one.offset, one.argval) for one in instructions if one.opname == "FOR_ITER"]
     gathering = set()
     for one in instructions:

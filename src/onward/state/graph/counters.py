@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 import itertools
 import types
@@ -61,6 +62,7 @@ def _fields(iterator: Any) -> Any:
     return (ctypes.c_ssize_t * count).from_address(id(iterator) + object.__basicsize__)
 
 
+@functools.cache
 def _is_laid_out_as_known() -> bool:
     next(sliced := itertools.islice(source := iter(range(9)), 2, 8, 3))
     numbered = enumerate("", 0x0123_4567)

@@ -104,6 +104,8 @@ class Graph:
         self.heaviest: tuple[Place, int] | None = None
         """Where the most bytes of new arrays were, and how many."""
         self.unstorable: list[Unstorable] = []
+        self.uncounted: list[str] = []
+        """What takes a loop's items, and has a state of its own that the last capture could not hold."""
         self.on_gradient: Callable[[str], None] = lambda _: None
 
     @property
@@ -280,9 +282,7 @@ class Graph:
         encoder.fill_arrays()
         counts = self._counters.read() if self._counters else {}
         self.unstorable = [one for one in encoder.unstorable if not self.is_quiet(one.place)]
-        self.unstorable += [
-            Unstorable(Place(None, "", name), self._counters, False) for name in counts if counts[name] is None
-        ]
+        self.uncounted = [name for name, count in counts.items() if count is None]
         self.lasting_blocks = [
             one for key, one in encoder.blocks.items() if key in self._last_blocks and len(one) == arrays.BLOCK
         ]

@@ -124,6 +124,7 @@ def is_sharded(kind: type) -> bool:
     return any(base.__name__ in _SHARDED for base in kind.__mro__)
 
 
+@functools.lru_cache(256)
 def is_sharded_in_place(kind: type) -> bool:
     """Tells whether FSDP2 swaps the parameters of the layers in it."""
     return any(base.__name__ == "FSDPModule" for base in kind.__mro__)

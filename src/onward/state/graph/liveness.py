@@ -34,6 +34,11 @@ def nested_in(code: CodeType) -> Iterator[CodeType]:
             yield from nested_in(one)
 
 
+def number_at(instructions: list[dis.Instruction], offset: int) -> int:
+    """Returns which of them an offset is in. A frame's may point at the cache behind an instruction."""
+    return max(0, bisect.bisect_right(instructions, offset, key=lambda one: one.offset) - 1)
+
+
 def _names(instruction: dis.Instruction) -> tuple[set[str], set[str]]:
     """Returns those that it reads, and those that it assigns."""
     if instruction.opcode not in _NAMING or instruction.opname.endswith(_OF_ATTRIBUTES):
@@ -56,10 +61,7 @@ def future_of(code: CodeType, offset: int) -> Future:
     """Follows every jump and every exception. What an inner function or class mentions may be read at any time."""
     bytecode: Any = dis.Bytecode(code)
     instructions = list(bytecode)
-    offsets = [one.offset for one in instructions]
-
-    def at(place: int) -> int:
-        return max(0, bisect.bisect_right(offsets, place) - 1)
+    at = functools.partial(number_at, instructions)
 
     def after(number: int) -> Iterator[int]:
         one = instructions[number]
@@ -69,7 +71,8 @@ def future_of(code: CodeType, offset: int) -> Future:
             yield at(one.argval)
 
     def handlers(number: int) -> list[int]:
-        return [at(one.target) for one in bytecode.exception_entries if one.start <= offsets[number] < one.end]
+        place = instructions[number].offset
+        return [at(one.target) for one in bytecode.exception_entries if one.start <= place < one.end]
 
     # For each instruction that can be reached, the names that are assigned on every way there.
     assigned: dict[int, frozenset[str]] = {at(offset): frozenset()}

@@ -280,7 +280,7 @@ class Reader:
             return table
         if issubclass(kind, Optimizer):  # a scheduler wraps `step`
             names = [name for name in names if name != "step" or not callable(table[name])]
-        if id(value) in self.owned or _is_sharded_in_place(kind):  # type: ignore[arg-type]
+        if id(value) in self.owned or kinds.is_sharded_in_place(kind):  # type: ignore[arg-type]
             names = _plain_attributes(kind, tuple(names), _ZEROS_TABLE in table_of(value))  # type: ignore[arg-type]
         elif (only := _ONLY.get(f"{package_of(kind)}.{kind.__name__}")) is not None:
             names = [name for name in names if name in only]
@@ -338,9 +338,6 @@ class Reader:
         except (AttributeError, TypeError, RuntimeError, KeyError):
             return False
         return True
-
-
-_is_sharded_in_place = functools.lru_cache(256)(kinds.is_sharded_in_place)
 
 
 @functools.lru_cache(1024)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+
+from onward.state.handlers.wrappers import plain_key
 
 _tables_of = operator.attrgetter("_modules", "_parameters", "_buffers")
 _hooks_of = operator.attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
@@ -18,30 +21,32 @@ _shape_of, _gradient_hooks_of = operator.attrgetter("shape"), operator.attrgette
 
 
 class Layers:
-    """A module's layers, parameters and places for buffers, by their keys in a checkpoint.
+    """The layers, parameters and places for buffers of the module `root`, by their keys in a checkpoint."""
 
-    Args:
-        name: The module's name.
-        root: The module.
-        key: Turns one of its own keys into the checkpoint's.
-    """
-
-    def __init__(self, name: str, root: nn.Module, key: Callable[[str], str]) -> None:
-        self._name, walked = name, [(key(path), layer) for path, layer in root.named_modules()]
-        self.named = [(f"{name}.{path}".rstrip("."), layer) for path, layer in walked]
+    def __init__(self, name: str, root: nn.Module) -> None:
+        self._root = root
+        walked = [(plain_key(root, key), layer) for key, layer in root.named_modules()]
+        self.named = [(f"{name}.{key}".rstrip("."), layer) for key, layer in walked]
         """The layers under their full names. A wrapper has the name of what it wraps, which comes after it."""
         self.modules: Mapping[str, nn.Module] = dict(walked)
-        self.parameters: Mapping[str, nn.Parameter] = {key(path): one for path, one in root.named_parameters()}
-        self.buffer_slots: Mapping[str, tuple[nn.Module, str]] = {
+        self._layers = [layer for _, layer in walked]
+        self._held = [one for layer in self._layers for _, one in layer._parameters.items() if one is not None]
+        """The parameters, held so that nothing else can take the id of one."""
+        usual = _is_torchs(root, "named_parameters") and all(_is_torchs(one, "named_modules") for one in self._layers)
+        self._tables = self._read_tables() if usual else None
+        self._structure: tuple[list[Any] | None, dict[str, str]] = None, {}
+
+    @cached_property
+    def parameters(self) -> Mapping[str, nn.Parameter]:
+        return {plain_key(self._root, key): one for key, one in self._root.named_parameters()}
+
+    @cached_property
+    def buffer_slots(self) -> Mapping[str, tuple[nn.Module, str]]:
+        return {
             f"{prefix}.{field}".lstrip("."): (layer, field)
             for prefix, layer in self.modules.items()
             for field in layer._buffers.keys()  # noqa: SIM118 (a scripted module's is no dict)
         }
-        self._layers = [layer for _, layer in walked]
-        self._tables = self._read_tables() if all(map(_is_walked_as_usual, self._layers)) else None
-        self._held = [one for layer in self._layers for _, one in layer._parameters.items() if one is not None]
-        """Each parameter under any name, so that nothing else can take its id."""
-        self._structure: tuple[list[Any] | None, dict[str, str]] = None, {}
 
     def _read_tables(self) -> list[Any]:
         tables = list(chain.from_iterable(map(_tables_of, self._layers)))
@@ -56,8 +61,7 @@ class Layers:
         """Returns what a checkpoint cannot put back of each layer: its class, its parameters' shapes and its hooks."""
         facts = None if any(map(is_lazy, self._held)) else self._read_structure()
         if facts is None or facts != self._structure[0]:
-            described = {f"{self._name}.{key}".rstrip("."): _describe(one) for key, one in self.modules.items()}
-            self._structure = facts, described
+            self._structure = facts, {name: _describe(layer) for name, layer in self.named}
         return self._structure[1]
 
     def _read_structure(self) -> list[Any]:
@@ -67,12 +71,10 @@ class Layers:
         return [*map(type, self._layers), *hooks, *map(_shape_of, self._held), *on_gradients]
 
 
-def _is_walked_as_usual(layer: nn.Module) -> bool:
-    """Tells whether a walk through it goes by nothing but its three tables."""
-    return not isinstance(layer, torch.jit.ScriptModule) and all(
-        getattr(getattr(layer, method), "__func__", None) is getattr(nn.Module, method)
-        for method in ("named_modules", "named_parameters")
-    )
+def _is_torchs(layer: nn.Module, method: str) -> bool:
+    """Tells whether that method goes by nothing but the layer's three tables."""
+    own = getattr(getattr(layer, method), "__func__", None)
+    return own is getattr(nn.Module, method) and not isinstance(layer, torch.jit.ScriptModule)
 
 
 def _describe(layer: nn.Module) -> str:

@@ -28,7 +28,7 @@ class ModuleHandler(EditableHandler):
 
     def __init__(self, name: str, target: nn.Module) -> None:
         super().__init__(name, target)
-        self._layers = Layers(name, target, self.key)
+        self._layers = Layers(name, target)
         buffers = self._buffers()
         self._shapes = {key: buffer.shape for key, (buffer, _) in buffers.items()}
         self._scripted = {key: digests.of(buffer) for key, (buffer, stored) in buffers.items() if not stored}
@@ -37,11 +37,11 @@ class ModuleHandler(EditableHandler):
         self.declare()
 
     def key(self, live_key: str) -> str:
-        return plain_key(self.target, live_key) if "module" in live_key or "_orig_mod" in live_key else live_key
+        return plain_key(self.target, live_key)
 
     def layers(self) -> Layers:
         if not self._layers.is_current():
-            self._layers = Layers(self.name, self.target, self.key)
+            self._layers = Layers(self.name, self.target)
         return self._layers
 
     def modules(self) -> Mapping[str, nn.Module]:

@@ -40,6 +40,8 @@ def is_compiled(value: object, *, inside: bool = True) -> bool:
 
 def plain_key(root: nn.Module, key: str) -> str:
     """Wrappers are told by type, because a user's own child may be called "module"."""
+    if "module" not in key and "_orig_mod" not in key:
+        return key
     module: nn.Module | None = root
     kept = []
     for segment in key.split("."):
