@@ -106,8 +106,7 @@ class BoundsCheck(TorchFunctionMode):
             )
 
     def _layer_with(self, weight: torch.Tensor) -> str:
-        for handler in self._tracked.modules:
-            for name, module in handler.layers().named:
-                if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.weight is weight:
-                    return f"{name} ({type(module).__name__})"
+        for name, module in self._tracked.layers().items():
+            if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.weight is weight:
+                return f"{name} ({type(module).__name__})"
         return "the embedding"

@@ -41,10 +41,9 @@ class _Watcher:
         """Modules whose output got a finite gradient."""
         self._held: list[torch.Tensor] = []
         self.hooks: list[Any] = []
-        for handler in tracked.modules:
-            for name, module in dict(handler.layers().named).items():
-                if not isinstance(module, torch.jit.ScriptModule):
-                    self._health(f"{name} ({type(module).__name__})", module)
+        for name, module in tracked.layers().items():
+            if not isinstance(module, torch.jit.ScriptModule):
+                self._health(f"{name} ({type(module).__name__})", module)
 
     def _health(self, name: str, module: nn.Module) -> None:
         def enter(_: nn.Module, inputs: Any) -> None:

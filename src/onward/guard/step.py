@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -226,8 +227,11 @@ class Guard:
                 return NOT_APPLIED
             again = repeating or made_way or ctx.first_fault is not None
             first = twice is None and not again
-            make = self._audits.timed()(self._pass_again) if repeating else self._pass_again
-            result, flags = make(ctx, chunks) if again else self.verdicts.of_pass(ctx, chunks, first=first)
+            if again:
+                with self._audits.timed() if repeating else nullcontext():
+                    result, flags = self._pass_again(ctx, chunks)
+            else:
+                result, flags = self.verdicts.of_pass(ctx, chunks, first=first)
             fault = result.fault
             if (again and self._goes_back(ctx)) or (audited and not self._weights_rested(ctx)):
                 self._discard(passes)

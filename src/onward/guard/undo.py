@@ -90,7 +90,7 @@ class Undo:
 
     def _find(self) -> None:
         tracked = self._tracked
-        layers = {name: layer for one in tracked.modules for name, layer in one.layers().named}
+        layers = tracked.layers()
         ordinary = [layer for layer in layers.values() if not isinstance(layer, torch.jit.ScriptModule)]
         self._holding = [table for layer in ordinary for table in (layer._modules, layer._parameters)]
         self._tables = [*self._holding, *(layer._buffers for layer in ordinary)]

@@ -51,7 +51,7 @@ class Restructuring:
     def note_step(self, step: int) -> None:
         if not (moved := self._moved()):
             return
-        layers = self._layers()
+        layers = self._tracked.layers()
         masked = [[key, name] for key in moved if key in layers for name in _pruned_in(layers[key])]
         self.pruned = [one for one in self.pruned if one[0] not in moved] + masked
         if others := [key for key in moved if key in self._last and all(key != one[0] for one in masked)]:
@@ -67,12 +67,9 @@ class Restructuring:
             key.partition(".")[0] == place.partition(".")[0] for key in self._last
         )
 
-    def _layers(self) -> dict[str, Any]:
-        return {name: layer for one in self._tracked.modules for name, layer in one.layers().named}
-
     def prune_again(self, state: Mapping[str, Any]) -> None:
         """Gives the layers that a step had pruned a mask, for the stored one to be loaded into."""
-        layers = self._layers()
+        layers = self._tracked.layers()
         for key, name in state.get("pruned", ()):
             if key in layers and name in layers[key]._parameters:
                 prune.identity(layers[key], name)

@@ -206,6 +206,10 @@ class Tracked:
         first, now = self._first_structure, self.structure()
         return {key: now.get(key) for key in first | now if "" != first.get(key) != now.get(key)}
 
+    def layers(self) -> dict[str, nn.Module]:
+        """Returns the modules' layers by their full names, without the wrappers."""
+        return {name: layer for one in self.modules for name, layer in one.layers().named}
+
     def parameters(self) -> dict[str, torch.Tensor]:
         named: dict[str, torch.Tensor] = {}
         for module in self.modules:
