@@ -52,7 +52,7 @@ def trainer(network, stepped, **options):
     Trainer(network, arguments, train_dataset=Samples(), callbacks=[Count()]).train()
 
 
-def fit(network, stepped):
+def fit(network, stepped, clip=None):
     class Module(lightning.LightningModule):
         def training_step(self, batch):
             self.log("loss", loss := self.network(**batch)["loss"])
@@ -65,7 +65,9 @@ def fit(network, stepped):
             return torch.optim.AdamW(self.parameters(), 5e-5)
 
     (module := Module()).network = network
-    looping = lightning.Trainer(max_epochs=3, accelerator="cpu", logger=False, enable_checkpointing=False)
+    looping = lightning.Trainer(
+        max_epochs=3, accelerator="cpu", logger=False, enable_checkpointing=False, gradient_clip_val=clip
+    )
     looping.fit(module, DataLoader(Samples(), 16, shuffle=True))
 
 
@@ -85,7 +87,8 @@ def bytes_written(attached):
 
 
 if __name__ == "__main__":
-    for name, train in (("The Trainer", trainer), ("Lightning", fit)):
+    clipping = functools.partial(fit, clip=1.0)
+    for name, train in (("The Trainer", trainer), ("Lightning", fit), ("Lightning with clipping", clipping)):
         for length, turn in ((1, 20), (48, 1)):
             loops = {kind: functools.partial(loop, train, length, kind == "attached") for kind in ("attached", "alone")}
             times = loops_in_turns(40, 20, turn=turn, **loops)

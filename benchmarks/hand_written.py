@@ -29,12 +29,15 @@ for epoch in range(10**6):
     for inputs, targets in loader:
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs), targets).backward()
+        if {clips}:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         stepped()
 """
 CASES = {
     "Eight layers, in epochs of 400 steps": {"depth": 8, "width": 384, "batch": 256, "epoch": 400},
     "Eight layers, in epochs of 20 steps": {"depth": 8, "width": 384, "batch": 256, "epoch": 20},
+    "The same with clipping": {"depth": 8, "width": 384, "batch": 256, "epoch": 20, "clips": True},
     "A tiny model": {"depth": 1, "width": 8, "batch": 4, "epoch": 400},
 }
 
@@ -45,7 +48,7 @@ def loop(sizes, attached, stepped):
         stepped()
 
     builtins.stepped = check
-    (script := Path("train.py").absolute()).write_text(SCRIPT.format(**sizes))
+    (script := Path("train.py").absolute()).write_text(SCRIPT.format(**{"clips": False} | sizes))
     if attached:
         multiprocessing.process._parent_process = None  # it stands for a process that `onward run` has started
         os.environ.update({ATTACH: json.dumps({"command": "python train.py"}), "ONWARD_DIR": "run"})
