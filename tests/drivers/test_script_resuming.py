@@ -137,6 +137,59 @@ def test_a_script_that_resumes_by_itself(scripts, every):
     assert outcome.result == script.alone().result and outcome.is_exact() and "its own last.pt" in outcome.err
 
 
+def resuming_from(path):
+    return OWN_RESUME.replace("last.pt", str(path)).replace("start, start + 5", "start, 5")
+
+
+@pytest.mark.quick("outside", "no-suffix")
+@pytest.mark.parametrize(
+    ("name", "before", "options"),
+    [
+        pytest.param("../last.pt", "", {}, id="outside"),
+        pytest.param("checkpoint", "", {}, id="no-suffix"),
+        pytest.param("../checkpoint", "", {}, id="outside-with-no-suffix"),
+        pytest.param("cache/last.pt", "os.makedirs('cache', exist_ok=True)", {}, id="in-a-cache"),
+        pytest.param("last.pt", "", {"settings": {"exclude": ["*.pt"]}}, id="excluded"),
+        pytest.param(
+            "last.pt",
+            "[os.close(os.open(f'../{n}.npy', os.O_CREAT)) or open(f'../{n}.npy').close() for n in range(10_001)]",
+            {},
+            id="after-many-reads",
+        ),
+        pytest.param(
+            "last.pt",
+            "os.path.exists('20000.npy') or [open(f'{n}.npy', 'w').close() for n in range(20_001)]",
+            {},
+            id="after-many-writes",
+        ),
+    ],
+)
+def test_a_script_resumes_by_itself_from_a_file_of_any_name_and_place(scripts, name, before, options):
+    script = Script(scripts, f"\n    {before}{resuming_from(name)}")
+    outcome = script.through({15: "kill", 22: "stop"}, **options)
+    assert outcome.result == script.alone().result and outcome.is_exact()
+    assert outcome.err.count("has loaded its own") == 2
+
+
+def test_a_fork_neither_loads_nor_replaces_what_its_parent_has_saved_elsewhere(scripts, tmp_path):
+    script = Script(scripts, resuming_from(path := tmp_path / "last.pt"))
+    parent = script.start(every=6, settings={"keep": 10})
+    result, saved = parent.result, path.stat()
+    assert cli("fork", "attached/run", "attached/fork", "--step", "12").code == 0
+    fork = script.start(directory=parent.folder / "fork")
+    assert fork.result == result and fork.backwards == 30 + 18 and "will not" not in fork.err, fork.err
+    assert path.stat().st_mtime_ns == saved.st_mtime_ns
+
+
+def test_a_script_that_reads_its_own_log_has_not_resumed_and_so_an_edit_counts(scripts):
+    text = EPOCHS.replace("    loader =", "    os.path.exists('log') and open('log').read()\n    loader =")
+    script = Script(scripts, text.replace("loss)\n", "loss, file=open('log', 'a'), flush=True)\n"))
+    script.start(trouble={15: "stop"})
+    script.edit("0.01, 4", "0.001, 4")
+    outcome = script.start().ok()
+    assert "optimizer.lr is now 0.001" in outcome.err and "its own" not in outcome.err
+
+
 def test_a_script_with_no_seed_and_a_folder_named_by_the_time(scripts):
     text = """
         from torch.utils.data import random_split

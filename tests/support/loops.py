@@ -21,7 +21,7 @@ from processes import wait_for_checkpoint
 from training import events
 
 from onward.drivers.script import launching
-from onward.outputs import stand_ins
+from onward.outputs import scope, stand_ins
 from onward.rundir import identity
 from onward.supervisor import fork_server_main, supervise
 from onward.supervisor.fork_server import ForkServer
@@ -137,6 +137,7 @@ class _Warm(ForkServer):
             fork_server_main.become_trainer(environment, [os.dup(out), os.dup(err)], self._ranks, handlers)
             random.seed()
             identity._LIBRARIES += (str(Path(__file__).parents[1]),)  # the tests' own loops are no sweep
+            scope._FIRST_FOLDER = os.getcwd()
             stand_ins.install()
             launching.install()
             _count_backwards(self._trouble, self._ranks)

@@ -26,6 +26,7 @@ from safetensors.torch import load_file, save_file
 from training import events, files_in, fill, fixed_batches, flip_bit, small_model, status, told
 
 import onward
+from onward.checkpoint import save_policy
 from onward.outputs import overlay
 from onward.rundir import checkpoint_index
 
@@ -273,6 +274,39 @@ def test_a_file_that_another_program_writes_is_kept_if_its_folder_is_named(mirro
 
 def _save_outside(run):
     torch.save({}, "../elsewhere.pt")
+
+
+def _saving(save):
+    """Calls `save` after each step."""
+    save_policy._SHORTEST, save_policy._SHARE_OF_TIME = 0.0, 1e-9  # only the script's saves call for one
+    model = torch.nn.Linear(256, 256)
+    tracked = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.01)}
+    with onward.Run("run", tracked, progress=False) as run:
+        for batch in run.steps([torch.ones(256)] * 40, 40):
+            run.step(lambda one: model(one).mean(), batch)
+            save(run.position.step, model)
+
+
+def _small_files(step, model):
+    torch.save(model.bias, "bias.pt")
+    np.save(f"samples-{step}.npy", np.zeros(4000, np.uint8))
+
+
+def _by_renaming(step, model):
+    if step == 20:
+        torch.save(model.state_dict(), "last.tmp")
+        os.replace("last.tmp", "last.pt")
+
+
+def _in_shards(step, model):
+    for number, rows in enumerate(model.weight.detach().half().split(16) if step == 20 else ()):
+        save_file({"rows": rows.clone()}, f"{number}.safetensors")
+
+
+@pytest.mark.parametrize(("save", "steps"), [(_small_files, []), (_by_renaming, [21]), (_in_shards, [21])])
+def test_a_checkpoint_follows_a_save_that_can_hold_the_weights_and_no_other(scripts, save, steps):
+    scripts.call(_saving, save).ok()
+    assert [one["step"] for one in events(Path("run"), "saved")] == [0, *steps, 40]
 
 
 def test_a_model_that_is_saved_where_onward_does_not_look_is_named():

@@ -23,7 +23,10 @@ from onward.outputs.wrapping import busy, stand_in
 from onward.utils.importing import after_import
 
 _PLUMBING = {*sys.stdlib_module_names, "fsspec"} - {"__main__"}
-_NOT_THE_SCRIPT = {"onward", "optuna", "mlflow", "wandb", "filelock", "huggingface_hub", "datasets", "coverage"}
+_NOT_THE_SCRIPT = {
+    "onward", "optuna", "mlflow", "wandb", "filelock", "huggingface_hub", "datasets", "coverage", "triton",
+    "torch._dynamo", "torch._functorch", "torch._inductor",
+}  # fmt: skip
 """These keep records of their own, which must not be turned back."""
 _FOR_THE_SCRIPT = (
     "onward.recipes.",
@@ -35,12 +38,13 @@ _WRAPPERS = (__name__, "onward.outputs.overlay", "onward.outputs.wrapping")
 
 
 def _caller() -> str:
-    """Returns the package on whose behalf the call is made."""
+    """Returns the package, or the part of torch, on whose behalf the call is made."""
     frame: Any = sys._getframe(1)
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
         if (package := module.partition(".")[0]) not in _PLUMBING and module not in _WRAPPERS:
-            return "script" if module.startswith(_FOR_THE_SCRIPT) else package
+            part = ".".join(module.split(".")[:2]) if package == "torch" else package
+            return "script" if module.startswith(_FOR_THE_SCRIPT) else part
         frame = frame.f_back
     return ""
 
@@ -87,9 +91,10 @@ def _watched(path: Any, *, follow: bool = True) -> str | None:
 
 
 def _note_read(path: Any) -> None:
-    if isinstance(path, str | Path) and is_model(str(path)) and (real := _watched(path)):
+    seen = watch.current()
+    if isinstance(path, (str, Path)) and seen.reads.wants(str(path), seen.when) and (real := _watched(path)):
         with busy():
-            watch.current().read_model(real)
+            seen.reads.note(str(path), real, seen.when, is_written=real in seen.entries)
 
 
 def _before_write(path: Any, *, keeps_bytes: bool) -> tuple[Any, str | None, bool]:

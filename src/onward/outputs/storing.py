@@ -117,7 +117,7 @@ class Capture:
         for link, folder in watch.links.items():
             capture.links[scope.name_of(diversion.as_seen(link))] = scope.name_of(diversion.as_seen(folder))
         unseen = {path for one in scope.scanned for path in files_in(diversion.on_disk(one), watch)} - watch.kept
-        unseen -= watch.models_read - watch.entries.keys()
+        unseen -= watch.reads.models - watch.entries.keys()
         if len(unseen) > MOST_FILES:
             unseen, watch.overflowed = set(sorted(unseen, key=lambda one: (not is_model(one), one))[:MOST_FILES]), True
         for path in sorted(watch.kept | unseen):

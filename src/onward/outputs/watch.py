@@ -20,14 +20,13 @@ from typing import IO, Any
 from onward.channel.heartbeat import CHANNEL
 from onward.errors import STARTED
 from onward.outputs import diversion
-from onward.outputs.scope import Scope, is_model
-from onward.rundir.ledger import Entry, Ledger, When, stamp_of
+from onward.outputs.reads import Reads
+from onward.outputs.scope import Scope, is_model, is_private
+from onward.rundir.ledger import NOT_KEPT, Entry, Ledger, When, stamp_of
 from onward.rundir.set_aside import LINKED_FROM
 
 MOST_FILES = 10_000
 """Beyond so many of the script's files, only models and logs are kept."""
-READS = "models-read"
-"""A file in the supervisor's channel, which names the models that the attempt has read."""
 
 
 class Watch:
@@ -43,7 +42,7 @@ class Watch:
         self.outside: list[str] = []
         """Models that training has saved where Onward does not look."""
         self.overflowed = self.has_trained = False
-        self.models_read: set[str] = set()
+        self.reads = Reads()
         self.links: dict[str, str] = {}
         """Those that `dated_folders` has made."""
         self._moved: dict[str, str] = {}
@@ -57,7 +56,10 @@ class Watch:
         self.placeholders: set[str] = set()
         """The empty files that stand for those."""
         self.saved_model_at = -math.inf
-        """When the script last began to save a model, by the monotonic clock."""
+        """When the script last saved what may be a checkpoint of its own, by the monotonic clock."""
+        self.least_checkpoint = 0
+        """Fewer bytes cannot hold the weights that are being trained."""
+        self._saved_in_step, self._last_saved = 0, (0, 0)
         self.before_replacing: Callable[[str], None] = lambda _: None
         self.after_writing: Callable[[str], None] = lambda _: None
         self.before_reading: Callable[[str], None] = lambda _: None
@@ -130,7 +132,6 @@ class Watch:
         """Parts the file from a checkpoint's link to it. Returns whether it existed."""
         if is_model(path):
             self.before_model()
-            self.saved_model_at = time.monotonic()
             self.before_replacing(path) if not keeps_bytes else None
         try:
             status = os.stat(path)
@@ -167,6 +168,21 @@ class Watch:
                 entry = self.entry_for(path)
                 entry.stamp, entry.spans = stamp_of(status), [(0, status.st_size)]
                 self._note(path, entry)
+                if self.when == When.DURING and (is_model(path) or not any(map(is_private, path.split(os.sep)))):
+                    self._note_checkpoint(path, status)
+
+    def _note_checkpoint(self, path: str, status: os.stat_result) -> None:
+        """The script may resume from such a file, wherever it lies and whatever its name."""
+        with self._lock:
+            if is_model(path) and self._last_saved != (file := (status.st_ino, status.st_mtime_ns)):  # not just renamed
+                self._saved_in_step, self._last_saved = self._saved_in_step + status.st_size, file
+                if self._saved_in_step >= self.least_checkpoint:
+                    self.saved_model_at = time.monotonic()
+            if status.st_size >= self.least_checkpoint and path not in self.kept and self._ledger is not None:
+                self._ledger.note(path, Entry(when=self.when, stamp=NOT_KEPT, time=time.time()))
+
+    def note_step(self) -> None:
+        self.has_trained, self._saved_in_step = True, 0
 
     def renamed(self, source: str, target: str, *, existed: bool) -> None:
         """A file that was there before this process is not the script's work, whatever it is called now."""
@@ -195,19 +211,12 @@ class Watch:
     def made_folder(self, path: str) -> None:
         self._note(path, Entry(made=True, folder=True, when=self.when, stamp=(0, 0)))
 
-    def read_model(self, path: str) -> None:
-        if path not in self.models_read and len(self.models_read) < MOST_FILES:
-            self.models_read.add(path)
-            if self.when == When.BEFORE and (channel := os.environ.get(CHANNEL)):
-                with suppress(OSError), open(Path(channel, READS), "ab") as file:
-                    file.write(os.fsencode(path) + b"\0")
-
     def forget(self, path: str) -> None:
         """Leaves a file alone from now on, since it is changed in place, as a database is."""
         self._in_scope[path] = False
         self.kept.discard(path)
         if path in self.entries and self._ledger is not None:
-            self._ledger.note(path, Entry(stamp=(-1, -1), reset=time.time(), time=time.time()))
+            self._ledger.note(path, Entry(stamp=NOT_KEPT, reset=time.time(), time=time.time()))
 
     # Open files
 

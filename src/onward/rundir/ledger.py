@@ -17,6 +17,8 @@ from onward.utils import jsonl
 
 Stamp = tuple[int, int]
 """A file's size, and the time of its last change in nanoseconds."""
+NOT_KEPT: Stamp = (-1, -1)
+"""No file has this stamp, so one that is noted with it is left alone."""
 Span = tuple[int, int]
 _MOST_SPANS = 10_000
 _MOST_LINES = 20_000

@@ -181,7 +181,8 @@ def _plan_diversion(parent: Folder, fork: Folder) -> None:
     """Has what the fork's script writes to the places of its parent's files go into the fork's own folder."""
     own, here = os.path.realpath(parent.path), os.getcwd()
     written = {path: one for path, one in ledger.read(parent.ledger).items() if not Path(path).is_relative_to(own)}
-    names = {set_aside.shown(path) for path, one in written.items() if one.when or one.log}
+    apart = {path for path, one in written.items() if one.when and one.stamp == ledger.NOT_KEPT}
+    names = {set_aside.shown(path) for path, one in written.items() if (one.when or one.log) and path not in apart}
     for checkpoint, manifest in checkpoint_index.readable(parent)[-1:]:
         for rank in listing.ranks_in(manifest):
             with suppress(Damaged):
@@ -193,6 +194,7 @@ def _plan_diversion(parent: Folder, fork: Folder) -> None:
         | {os.path.dirname(name) for name in names}
         | made & {str(up) for name in names for up in Path(name).parents}
     )
+    names, places = names | apart, places | apart  # without their folders, which may be anybody's, as /tmp is
     started = naming.first_event(parent.path)
     places |= {
         str(folder)

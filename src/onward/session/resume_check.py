@@ -173,8 +173,8 @@ class ResumeCheck:
         if not (unlike := [name for name, one in first.weights.items() if now.weights.get(name, one) != one]):
             return "", ""
         trained, parameters = origins.sample_weights(self._tracked), self._tracked.parameters()
-        own, read = ledger.read(self._records.folder.ledger), watch.current().models_read
-        loaded_own = not own.keys().isdisjoint([*read, *map(os.path.realpath, now.bases)])
+        own, read = ledger.read(self._records.folder.ledger), watch.current().reads
+        loaded_own = read.own_checkpoints(own) or own.keys() & {*read.models, *map(os.path.realpath, now.bases)}
         sizes = {name: one.numel() for name, one in parameters.items() if name in trained}
         fixed = {
             name: size

@@ -45,6 +45,7 @@ class Saver:
         self._settings, self._tracked, self._ranks, self._records = settings, tracked, ranks, records
         self._process, self._state, self._health, self._checkpoints = process, state, health, checkpoints
         self._files = files
+        files.expect_weights(tracked.trained_bytes())
         self._comm, self._journal = ranks.comm, records.journal
         self._owner = os.getpid(), threading.get_ident()
         self.requested = SaveReason.NONE
@@ -193,6 +194,7 @@ class Saver:
         if self._comm.is_main and not self._state.checks.is_another_training:
             self._settings.identity.write(self._records.folder)
         self._state.name_unstorable()
+        self._files.expect_weights(self._tracked.trained_bytes())
         self._checkpoints.submit(snapshot, stall)
         if snapshot.manifest.resumable:
             self.requested, self.dirty = SaveReason.NONE, False

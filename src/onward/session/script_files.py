@@ -81,7 +81,11 @@ class ScriptFiles:
         return self._watch.saved_model_at
 
     def note_step(self) -> None:
-        self._watch.has_trained = True
+        self._watch.note_step()
+
+    def expect_weights(self, size: int) -> None:
+        """Is told how many bytes are trained. A checkpoint may have them in half precision, or one network of two."""
+        self._watch.least_checkpoint = size // 10
 
     def keeps(self, folder: str) -> bool:
         """Tells whether the last restore has made a folder of logs as it was at the checkpoint."""
@@ -113,7 +117,7 @@ class ScriptFiles:
         if self._watch.overflowed:
             message = (
                 f"The script has written more than {watch.MOST_FILES:,} files, and checkpoints keep only models and "
-                "logs beyond those. Leave out what need not be kept, with --exclude."
+                "logs beyond those, up to as many again. Leave out what need not be kept, with --exclude."
             )
             once("outputs overflow", "warning", message, own=True)
 

@@ -249,6 +249,12 @@ class Tracked:
         held = {address(leaf) for _, leaf in pytree.leaves(states) if isinstance(leaf, torch.Tensor)}
         return [one.name for one in self.optimizers if any(address(p) not in held for p in one.loose.values())]
 
+    def trained_bytes(self) -> int:
+        """Returns the size of this rank's part of the parameters that the optimizers train."""
+        held = (one for handler in self.optimizers for group in handler.target.param_groups for one in group["params"])
+        trained = (one for one in held if one.requires_grad and not is_lazy(one))
+        return sum(part.numel() * part.element_size() for one in trained for part in pytree.plain_tensors(one))
+
     def expected_optimizer_bytes(self) -> int:
         """Returns a guess at the state that optimizers make at their first step."""
         total = 0

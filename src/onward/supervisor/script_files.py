@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from onward.outputs.reads import READS
 from onward.outputs.scope import is_marker, is_model
-from onward.outputs.watch import READS
 from onward.rundir import checkpoint_index, journal, ledger, set_aside
 from onward.rundir.layout import Folder
 from onward.rundir.ledger import Entry, When

@@ -167,8 +167,7 @@ class LoopsState(TrainingState):
 
     def _undo_own_resume(self, stored: LoadedCheckpoint) -> None:
         """A script that has loaded what it saved in this run is taken back to how it first began."""
-        written = {path for path, one in ledger.read(self._records.folder.ledger).items() if one.when}
-        if not (own := sorted(written & watch.current().models_read)):
+        if not (own := watch.current().reads.own_checkpoints(ledger.read(self._records.folder.ledger))):
             return
         loaded, starts = torch_calls.loaded_numbers, self._site.range_starts()
 

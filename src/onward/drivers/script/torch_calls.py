@@ -120,7 +120,7 @@ def _save(original: Callable[..., Any], obj: Any, f: Any, *given: Any, **named: 
 
 def _load(original: Callable[..., Any], *given: Any, **named: Any) -> Any:
     waiting = [(loaded := original(*given, **named), 0)]
-    if hooks.training is None and len(loaded_numbers) < 100_000:
+    if hooks.training is None:
         loaded_numbers.update(map(int, re.findall(r"\d{1,12}", str(given[0] if given else named.get("f"))[:1000])))
         for value, depth in waiting:
             if type(value) in (int, float):
