@@ -171,6 +171,54 @@ def test_a_script_resumes_by_itself_from_a_file_of_any_name_and_place(scripts, n
     assert outcome.err.count("has loaded its own") == 2
 
 
+def resuming_into(epochs):
+    """The script makes what its loop goes through after it has loaded its checkpoint, and before that loop."""
+    made = f"from tqdm import trange\n    epochs = {epochs}\n    for epoch in epochs:"
+    return OWN_RESUME.replace("for epoch in range(start, start + 5):", made)
+
+
+EARLY, LATE, AHEAD = ({15: "kill"}, 2), ({22: "stop", 29: "kill"}, 2), ({15: "kill"}, 100)
+MOMENTS = pytest.mark.parametrize(("trouble", "every"), [EARLY, LATE, AHEAD], ids=["early", "late", "ahead"])
+
+
+@pytest.mark.quick("bar-late", "range-ahead")
+@MOMENTS
+@pytest.mark.parametrize(
+    "epochs", ["trange(start, 5)", "range(start, 5)", "list(range(start, 5))"], ids=["bar", "range", "list"]
+)
+def test_a_loop_that_begins_where_the_scripts_checkpoint_ends_leaves_no_epoch_out(scripts, epochs, trouble, every):
+    outcome = (script := Script(scripts, resuming_into(epochs))).through(trouble, every=every)
+    assert outcome.result == script.alone().result and outcome.is_exact()
+
+
+@pytest.mark.quick("ahead")
+@MOMENTS
+def test_a_loop_whose_earlier_items_are_not_known_halts_and_goes_on_without_the_scripts_file(scripts, trouble, every):
+    script = Script(scripts, resuming_into("tuple(range(start, 5))"))
+    halted = script.through(trouble, every=every)
+    assert halted.code == 3 and "without its own resume" in halted.err
+    (halted.folder / "work/last.pt").unlink()
+    outcome = script.start(every=every)
+    assert outcome.result == script.alone().result and outcome.is_exact()
+
+
+@pytest.mark.slow
+def test_a_loop_whose_end_has_moved_with_its_start_says_so_and_a_raised_count_is_trained(scripts):
+    moved = Script(scripts, resuming_into("trange(start, start + 5)")).through({15: "kill"}, "moved").ok()
+    assert "now ends before 7, where it ended before 5" in moved.events("inexact")[0]["reason"]
+    script = Script(scripts, resuming_into("trange(start, 5)"))
+    first = script.start().result
+    assert script.start().result == first
+    script.edit("start, 5", "start, 10")
+    assert (longer := script.start()).result == script.alone().result and longer.is_exact() and longer.backwards == 60
+
+
+def test_a_checkpoint_that_another_program_has_copied_is_known_by_the_optimizers_state(scripts):
+    text = resuming_from("last.pt").replace('}, "last.pt")', '}, "new.pt")\n        os.system("cp new.pt last.pt")')
+    outcome = (script := Script(scripts, text)).through({15: "kill", 22: "stop"})
+    assert outcome.result == script.alone().result and outcome.is_exact() and "its own checkpoint" in outcome.err
+
+
 def test_a_fork_neither_loads_nor_replaces_what_its_parent_has_saved_elsewhere(scripts, tmp_path):
     script = Script(scripts, resuming_from(path := tmp_path / "last.pt"))
     parent = script.start(every=6, settings={"keep": 10})

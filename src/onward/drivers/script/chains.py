@@ -72,6 +72,16 @@ def inside(iterator: Any) -> list[Any]:
     return found
 
 
+def range_of(iterable: Any) -> range | None:
+    """Returns the numbers that it will give, if it is a range, a list of one, or a progress bar round either."""
+    if type(iterable).__module__.startswith("tqdm."):
+        iterable = getattr(iterable, "iterable", None)
+    if type(iterable) is list and iterable and type(first := iterable[0]) is int:
+        numbers = range(first, first + len(iterable))
+        return numbers if set(map(type, iterable)) == {int} and iterable == list(numbers) else None
+    return iterable if type(iterable) is range else None
+
+
 def only_passes_on(iterator: Any) -> bool:
     """Tells whether no code of the script's runs in it, outside its loaders."""
     return all(type(one) in _PASSING_ON for one in inside(iterator))

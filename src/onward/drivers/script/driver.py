@@ -177,7 +177,7 @@ class ScriptDriver:
         if level.outer is None and type(iterable).__name__ in ("range", "list", "tqdm", "tqdm_asyncio"):
             with suppress(TypeError, OverflowError):
                 self._turns = len(iterable)
-        level.source = Followed(iter(iterable), self.sources)
+        level.source = Followed(iter(iterable), self.sources, self._places.left_out(level, iterable))
         level.source.trains = self._trains(level.site)
         if not self.session.tracked.graph.is_set_up(level.source.iterator):
             self._kept.share(level.source)

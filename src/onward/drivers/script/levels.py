@@ -71,6 +71,8 @@ class Level(hooks.Loop):
         """How many turns have begun. The last two are the counts as the present one did."""
         self.began = time.monotonic()
         self.source: Followed | None = None
+        self.numbers: range | None = None
+        """What a `for` goes through, if that is a range."""
         self.header: Mark | None = None
         self.top_mark: Mark | None = None
         self.stored: StoredLoop | None = None

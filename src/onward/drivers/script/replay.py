@@ -43,10 +43,11 @@ class Followed:
     Args:
         iterator: The script's own.
         sources: What takes and finds the batches of the loaders in it.
+        earlier: Numbers to give first, which the script has left out because it has resumed by itself.
     """
 
-    def __init__(self, iterator: Any, sources: Sources) -> None:
-        self.iterator, self._sources = iterator, sources
+    def __init__(self, iterator: Any, sources: Sources, earlier: range = range(0)) -> None:
+        self.iterator, self._sources, self._earlier = iterator, sources, earlier
         self.recipe: list[Any] | None = None
         self.count, self.trains, self.is_replaying, self.has_ended = 0, False, False, False
         self.item: Any = NOTHING
@@ -94,6 +95,8 @@ class Followed:
         return item
 
     def _pull(self) -> Any:
+        if self._earlier and self.count < len(self._earlier):
+            return self._earlier[self.count]
         pulling.append(self)
         try:
             item = next(self.iterator)

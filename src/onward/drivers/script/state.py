@@ -61,6 +61,8 @@ class StoredLoop(Schema):
     """The state of a `for`'s iterator."""
     header: dict[str, Any] | None = stored_as("header")
     top: dict[str, Any] | None = stored_as("top")
+    numbers: tuple[int, int, int] | None = stored_as("numbers", None)
+    """The start, stop and step of a `for` over a range."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,10 @@ class LoopsState(TrainingState):
         super().__init__(resources, Origin.of(resources.tracked, self._typed(), [one.dataset for one in loaders]))
         self.unseen = ""
         """Why no resume can be exact, if the script holds a simulator or the like."""
+        self.has_resumed_by_itself = False
+        """Whether the script has loaded a checkpoint of its own from this run."""
+        self._began_trained = any(one.target.state for one in resources.tracked.optimizers)
+        """Whether an optimizer had a state as the run first began."""
         self.is_nested = False
         """Whether the checkpoint that is being taken is in an inner loop, so that an outer one's head runs again."""
         self._verification, self._earlier = resources.verification, dict[str, Moment]()
@@ -167,7 +173,11 @@ class LoopsState(TrainingState):
 
     def _undo_own_resume(self, stored: LoadedCheckpoint) -> None:
         """A script that has loaded what it saved in this run is taken back to how it first began."""
-        if not (own := watch.current().reads.own_checkpoints(ledger.read(self._records.folder.ledger))):
+        own = watch.current().reads.own_checkpoints(ledger.read(self._records.folder.ledger))
+        is_trained, self._began_trained = self._began_trained, stored.state["run"].get("began_trained", True)
+        # Another program may have copied the file, and then only the optimizer's state shows it.
+        self.has_resumed_by_itself = bool(own) or (is_trained and not self._began_trained)
+        if not self.has_resumed_by_itself:
             return
         loaded, starts = torch_calls.loaded_numbers, self._site.range_starts()
 
@@ -175,15 +185,11 @@ class LoopsState(TrainingState):
             is_near = type(value) in (int, float) and not loaded.isdisjoint((value, value - (type(value) is int)))
             return self._restarted or key in starts or is_near or type(value) not in (int, float, bool)
 
-        if (
-            self._set_up.put_back(stored.state["run"]["set_up"], was_loaded)
-            or self._restarted
-            or any(one.target.state for one in self._tracked.optimizers)
-        ):
+        if self._set_up.put_back(stored.state["run"]["set_up"], was_loaded) or self._restarted or is_trained:
             self._tracked.hold_edits(stored.state)
             message = (
-                f"The script has loaded its own {shown(own[0])}. The run goes on from Onward's checkpoint all the "
-                "same, with the optimizer's settings as they were."
+                f"The script has loaded its own {shown(own[0]) if own else 'checkpoint'}. The run goes on from "
+                "Onward's checkpoint all the same, with the optimizer's settings as they were."
             )
             self._records.journal.record("notice", message, step=stored.checkpoint.step)
 
@@ -203,5 +209,5 @@ class LoopsState(TrainingState):
         self._earlier = self.loops.moments()
         state = super().capture(replace(position, kind="epochs" if self.is_nested else "turns"), resumable=resumable)
         (place, lost), self._earlier = self.loops.place(), {}
-        state["run"] |= {NAME: place.to_dict(), "set_up": self._set_up.values}
+        state["run"] |= {NAME: place.to_dict(), "set_up": self._set_up.values, "began_trained": self._began_trained}
         return state | {"lost": lost}
