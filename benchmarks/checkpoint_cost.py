@@ -1,6 +1,7 @@
 """What a checkpoint of 1 GB costs: the stall, the memory and the load. Linux only."""
 
 import json
+import logging
 import os
 import re
 import statistics
@@ -33,8 +34,9 @@ def saves_in(folder):
 @contextmanager
 def saving(folder, model):
     """Gives a function that makes a checkpoint, waits for it, and returns how long training stood still."""
+    logging.getLogger("onward").setLevel(logging.ERROR)  # it is never resumed, so it may take its steps by `next`
     with onward.Run(folder, {"model": model}, every=10**9, keep=1, progress=False) as run:
-        steps = run.steps([0], 1000)
+        steps = run.steps(range(1000), 1000)
         for _ in range(5):  # past the first steps' checks
             next(steps)
 

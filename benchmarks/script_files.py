@@ -3,6 +3,7 @@
 The run tracks only a tiny model, so that the cost of its own checkpoints does not hide this one.
 """
 
+import logging
 import os
 import tempfile
 import time
@@ -20,8 +21,9 @@ import onward
 @contextmanager
 def running(**options):
     """Gives a function that takes a checkpoint, waits for it, and returns how long training stood still."""
+    logging.getLogger("onward").setLevel(logging.ERROR)  # it is never resumed, so it may take its steps by `next`
     with onward.Run("run", {"model": torch.nn.Linear(1, 1)}, every=10**9, progress=False, **options) as run:
-        steps = run.steps([0], 1000)
+        steps = run.steps(range(1000), 1000)
         for _ in range(5):  # past the first steps' checks
             next(steps)
 

@@ -6,6 +6,7 @@ Each training is stopped at 9% and at 90% of its only epoch. Rows are counted wh
 import argparse
 import io
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from measuring import sized
 ROWS, SHARD, BUFFER, BATCH = sized((100_000, 250, 1000, 50), (4000, 20, 20, 4))
 STOPS = [ROWS // BATCH * share // 100 for share in (9, 90)]
 DRIVERS = ("run", "transformers", "lightning", "hand-written")
+LIBRARIES = ("datasets", "webdataset", "torchdata")
 
 
 def generate(shards, counter):
@@ -37,7 +39,34 @@ def write_shards(folder):
                 archive.addfile(member, io.BytesIO(text))
 
 
+def stream_with_a_state(counter):
+    """What a user writes for torchdata's loader. Its state has the rows of its buffer."""
+    import torch
+
+    class Rows(torch.utils.data.IterableDataset):
+        taken, buffer = 0, ()
+
+        def state_dict(self):
+            return {"taken": self.taken, "buffer": list(self.buffer)}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+        def __iter__(self):
+            worker, self.buffer = torch.utils.data.get_worker_info(), list(self.buffer)
+            rows = range(worker.id, ROWS, worker.num_workers) if worker else range(ROWS)
+            while self.taken < len(rows) or self.buffer:
+                for row in rows[self.taken : self.taken + BUFFER - len(self.buffer)]:
+                    self.buffer.append(row)
+                    self.taken += os.write(counter, b".")
+                yield {"labels": self.buffer.pop(random.Random(self.taken).randrange(len(self.buffer)))}
+
+    return Rows()
+
+
 def stream_of(library, counter):
+    if library == "torchdata":
+        return stream_with_a_state(counter)
     if library == "webdataset":
         import webdataset
 
@@ -61,11 +90,14 @@ def train(driver, library, workers):
         from transformers import Trainer, TrainingArguments
     elif driver == "lightning":
         import lightning
+    kind = torch.utils.data.DataLoader
+    if library == "torchdata":
+        from torchdata.stateful_dataloader import StatefulDataLoader as kind
     counter = os.open(f"../rows-{os.environ['ATTEMPT']}", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     runtime.seed(0)
     clock = time.perf_counter if workers else time.process_time  # other programs disturb that less
     stream, started = stream_of(library, counter), clock()
-    loader = torch.utils.data.DataLoader(stream, BATCH, num_workers=workers)
+    loader = kind(stream, BATCH, num_workers=workers)
 
     class Network(torch.nn.Linear):
         steps = 0
@@ -88,7 +120,10 @@ def train(driver, library, workers):
     elif driver == "transformers":
         options = {"per_device_train_batch_size": BATCH, "dataloader_num_workers": workers, "save_strategy": "no"}
         arguments = TrainingArguments("out", max_steps=ROWS // BATCH, use_cpu=True, disable_tqdm=True, **options)
-        Trainer(network, arguments, train_dataset=stream).train()
+        trainer = Trainer(network, arguments, train_dataset=stream)
+        if library == "torchdata":
+            trainer.get_train_dataloader = lambda: loader
+        trainer.train()
     elif driver == "lightning":
 
         class Module(lightning.LightningModule):
@@ -135,7 +170,7 @@ def measure(folder, driver, library, workers):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("drivers", nargs="*", default=sized(DRIVERS, DRIVERS[:1]), help=", ".join(DRIVERS))
-    parser.add_argument("--library", choices=["datasets", "webdataset"])
+    parser.add_argument("--library", choices=LIBRARIES)
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--train", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -143,8 +178,8 @@ if __name__ == "__main__":
         train(options.drivers[0], options.library, options.workers)
     else:
         with TemporaryDirectory() as name:
-            if options.library != "datasets":
+            if options.library in (None, "webdataset"):
                 write_shards(Path(name))
-            for library in [options.library] if options.library else ["datasets", "webdataset"]:
+            for library in [options.library] if options.library else LIBRARIES:
                 for driver in options.drivers:
                     measure(Path(name), driver, library, options.workers)

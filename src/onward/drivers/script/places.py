@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -23,6 +24,7 @@ from onward.rundir.set_aside import shown
 from onward.session.session import Session
 from onward.state.graph.census import Change, Moment
 from onward.state.serialization import revive
+from onward.utils import pytree
 
 
 class Places:
@@ -138,8 +140,11 @@ class Places:
         source, stored = level.source, level.stored and level.stored.source
         if not (self._state.has_resumed_by_itself and source and stored):
             return
-        if stored["count"]:
-            differs = not stored["passes"] and not (is_whole and source.matches(stored))
+        if level.outer is not None:
+            differs = not is_whole
+        elif stored["count"]:
+            counts = all(isinstance(one, Integral) for _, one in pytree.leaves(source.item))
+            differs = not is_whole or (counts and not source.matches(stored))
         else:  # there is no item to compare, so nothing will do that the script may have made from its loaded numbers
             made = level.named_by_header().values() if level.numbers is None else ()
             differs = any(isinstance(one, Iterable) and not isinstance(one, str | DataLoader | type) for one in made)

@@ -167,6 +167,8 @@ class LoopsState(TrainingState):
         if changes := edits.config_changes(*shared):
             step = stored.checkpoint.step
             message = f"The script now begins otherwise: {units.some(changes)}."
+            if self.has_resumed_by_itself:
+                message += " If that comes of its own resume, the run will not match an unbroken one."
             self._records.journal.record("changed", message, what="config", step=step)
             self._verification.may_differ = True
         return super().check(stored)
