@@ -38,6 +38,8 @@ class Script(Schema):
     datasets: dict[int, dict[str, Any]] = stored_as("datasets")
     machine: dict[str, Any] = stored_as("machine")
     script_seed: int | None = stored_as("script_seed", None)
+    came_trained: bool = stored_as("came_trained", True)
+    """Whether an optimizer or a schedule may have made steps before the run began."""
 
 
 class ResumeCheck:

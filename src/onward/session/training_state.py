@@ -64,6 +64,7 @@ class TrainingState:
         )  # fmt: skip
         self._warnings = Warnings(self._graph, records.journal, self.restructuring.is_near)
         self.lost_by_last_restore: list[str] = []
+        self._journal, self._came_trained = records.journal, tracked.came_trained
         measure = serialization.Encoder()  # this also refuses what cannot be stored, before anything is trained
         measure.encode({**tracked.capture(), "config": settings.config})
         self._first_bytes = measure.byte_count
@@ -89,8 +90,24 @@ class TrainingState:
 
     def check(self, stored: LoadedCheckpoint) -> bool:
         """Halts if the checkpoint does not fit. Returns whether a change was accepted."""
+        self._came_trained = Script.from_dict(stored.state["run"]).came_trained
+        self._compare_set_up(stored, is_loaded=self._tracked.came_trained and not self._came_trained)
         self.restructuring.prune_again(stored.state["run"].get("restructuring", {}))
         return self.checks.check_model(stored)
+
+    def _compare_set_up(self, stored: LoadedCheckpoint, *, is_loaded: bool) -> None:
+        """`is_loaded` says that an optimizer or a schedule shows the script to have resumed by itself."""
+        if is_loaded:
+            self._pass_over_own_resume(stored, "checkpoint")
+
+    def _pass_over_own_resume(self, stored: LoadedCheckpoint, name: str) -> None:
+        """The rates and counts that the script has loaded would otherwise pass for edits."""
+        self._tracked.hold_edits(stored.state, for_good=True)
+        message = (
+            f"The script has loaded its own {name}. The run goes on from Onward's checkpoint all the same, with the "
+            "optimizer's settings as they were."
+        )
+        self._journal.record("notice", message, step=stored.checkpoint.step)
 
     def load(self, stored: LoadedCheckpoint) -> None:
         """Loads what the script should see on entering a run that resumes."""
@@ -155,7 +172,7 @@ class TrainingState:
                 self.restructuring.note_step(position.step)
             state["graph"] = self._graph.capture(self._moments(position))
             self._warnings.note_capture(position)
-        script = Script(self.loaders.seed, checks.datasets, checks.machine, checks.script_seed)
+        script = Script(self.loaders.seed, checks.datasets, checks.machine, checks.script_seed, self._came_trained)
         run = script.to_dict() | {"restructuring": self.restructuring.state()}
         return state | {"run": run, "origin": checks.origin.to_dict()}
 

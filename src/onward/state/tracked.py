@@ -169,12 +169,18 @@ class Tracked:
         reader.owned, self._roots = owned.union(self._layers), roots
         return named
 
-    def hold_edits(self, stored: Mapping[str, Any]) -> None:
+    @property
+    def came_trained(self) -> bool:
+        """Whether the script has handed over an optimizer or a schedule that had made steps."""
+        return any(one.came_trained for one in self.handlers.values() if isinstance(one, EditableHandler))
+
+    def hold_edits(self, stored: Mapping[str, Any], *, for_good: bool = False) -> None:
         """Keeps the script's edits of optimizers and schedules out of what is restored, until `release_edits`."""
         for name, handler in self.handlers.items():
             notes = stored["notes"].get(name, {})
             if isinstance(handler, EditableHandler) and notes.get("kind") == handler.kind:
-                self._held_back.setdefault(name, handler.declared)
+                if not for_good:
+                    self._held_back.setdefault(name, handler.declared)
                 handler.declared = handler.declared_in(notes)
 
     def release_edits(self, *, apply: bool = True) -> list[Edit]:

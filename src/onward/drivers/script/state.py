@@ -117,8 +117,6 @@ class LoopsState(TrainingState):
         """Why no resume can be exact, if the script holds a simulator or the like."""
         self.has_resumed_by_itself = False
         """Whether the script has loaded a checkpoint of its own from this run."""
-        self._began_trained = any(one.target.state for one in resources.tracked.optimizers)
-        """Whether an optimizer had a state as the run first began."""
         self.is_nested = False
         """Whether the checkpoint that is being taken is in an inner loop, so that an outer one's head runs again."""
         self._verification, self._earlier = resources.verification, dict[str, Moment]()
@@ -160,7 +158,13 @@ class LoopsState(TrainingState):
         for name in self._tracked.handlers.keys() - stored.state["tracked"].keys():
             if self._tracked.handlers[name].kind != "optimizer":  # an edit has only brought it into reach
                 self._tracked.drop(name)
-        self._undo_own_resume(stored)
+        return super().check(stored)
+
+    def _compare_set_up(self, stored: LoadedCheckpoint, *, is_loaded: bool) -> None:
+        own = watch.current().reads.own_checkpoints(ledger.read(self._records.folder.ledger))
+        self.has_resumed_by_itself = is_loaded or bool(own)  # another program may have copied the file
+        if self.has_resumed_by_itself and (self._put_back(stored) or self._restarted or self._tracked.came_trained):
+            self._pass_over_own_resume(stored, shown(own[0]) if own else "checkpoint")
         first, now = Origin.from_dict(stored.state["origin"]).settings, self._typed()
         self.checks.origin = replace(self.checks.origin, settings=now)
         shared = [{key: one[key] for key in now if key in first} for one in (first, now)]
@@ -171,29 +175,16 @@ class LoopsState(TrainingState):
                 message += " If that comes of its own resume, the run will not match an unbroken one."
             self._records.journal.record("changed", message, what="config", step=step)
             self._verification.may_differ = True
-        return super().check(stored)
 
-    def _undo_own_resume(self, stored: LoadedCheckpoint) -> None:
-        """A script that has loaded what it saved in this run is taken back to how it first began."""
-        own = watch.current().reads.own_checkpoints(ledger.read(self._records.folder.ledger))
-        is_trained, self._began_trained = self._began_trained, stored.state["run"].get("began_trained", True)
-        # Another program may have copied the file, and then only the optimizer's state shows it.
-        self.has_resumed_by_itself = bool(own) or (is_trained and not self._began_trained)
-        if not self.has_resumed_by_itself:
-            return
+    def _put_back(self, stored: LoadedCheckpoint) -> bool:
+        """Takes a script that has resumed by itself back to how it first began. Returns whether a number differed."""
         loaded, starts = torch_calls.loaded_numbers, self._site.range_starts()
 
         def was_loaded(key: str, value: Any) -> bool:
             is_near = type(value) in (int, float) and not loaded.isdisjoint((value, value - (type(value) is int)))
             return self._restarted or key in starts or is_near or type(value) not in (int, float, bool)
 
-        if self._set_up.put_back(stored.state["run"]["set_up"], was_loaded) or self._restarted or is_trained:
-            self._tracked.hold_edits(stored.state)
-            message = (
-                f"The script has loaded its own {shown(own[0]) if own else 'checkpoint'}. The run goes on from "
-                "Onward's checkpoint all the same, with the optimizer's settings as they were."
-            )
-            self._records.journal.record("notice", message, step=stored.checkpoint.step)
+        return self._set_up.put_back(stored.state["run"]["set_up"], was_loaded)
 
     def return_to(self, stored: LoadedCheckpoint, name: str, facts: Mapping[str, Any]) -> None:
         """Shows the script one of the stored marks."""
@@ -211,5 +202,5 @@ class LoopsState(TrainingState):
         self._earlier = self.loops.moments()
         state = super().capture(replace(position, kind="epochs" if self.is_nested else "turns"), resumable=resumable)
         (place, lost), self._earlier = self.loops.place(), {}
-        state["run"] |= {NAME: place.to_dict(), "set_up": self._set_up.values, "began_trained": self._began_trained}
+        state["run"] |= {NAME: place.to_dict(), "set_up": self._set_up.values}
         return state | {"lost": lost}

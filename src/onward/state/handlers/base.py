@@ -89,15 +89,20 @@ class EditableHandler(StateHandler):
     """An object with settings that the script declares and that training also changes."""
 
     declared: Any
+    came_trained = False
+    """Whether the script has handed it over with the state of some steps, which no run in this process has made."""
 
     def settings(self) -> Any:
         raise NotImplementedError
+
+    def has_stepped(self) -> bool:
+        return False
 
     def carry(self, before: Any, now: Any, stored: Any) -> Any:
         return carry(before, now, stored, [])
 
     def declare_as(self, earlier: Any) -> None:
-        self.declared = earlier.declared
+        self.declared, self.came_trained = earlier.declared, earlier.came_trained
 
     def declared_in(self, notes: dict[str, Any]) -> Any:
         """Returns what the script declared when a checkpoint with these notes was taken."""
@@ -108,6 +113,8 @@ class EditableHandler(StateHandler):
         if self.target in _LEFT_BY_EARLIER_RUN:
             declared, left = _LEFT_BY_EARLIER_RUN[self.target]
             self.declared = self.carry(left, self.declared, declared)
+        else:
+            self.came_trained = self.has_stepped()
 
     def close(self) -> None:
         _LEFT_BY_EARLIER_RUN[self.target] = self.declared, self.settings()

@@ -131,6 +131,9 @@ class OptimizerHandler(EditableHandler):
         by_group = [(self._members(group), self._settings_of(group)) for group in self.target.param_groups]
         return {name: settings for members, settings in by_group for name in members}
 
+    def has_stepped(self) -> bool:
+        return bool(getattr(self.stepped, "state", None))
+
     def declare(self) -> None:
         super().declare()
         groups = enumerate(self.target.param_groups)

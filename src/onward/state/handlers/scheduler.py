@@ -55,7 +55,12 @@ class SchedulerHandler(EditableHandler):
         return pytree.clone(self.state())
 
     def declare_as(self, earlier: Any) -> None:
-        self.declared, self._first_rates = earlier.declared, earlier._first_rates
+        super().declare_as(earlier)
+        self._first_rates = earlier._first_rates
+
+    def has_stepped(self) -> bool:
+        steps = getattr(inner_scheduler(self.target), "last_epoch", None)
+        return type(steps) is int and steps > 0
 
     def declared_in(self, notes: dict[str, Any]) -> Any:
         return revive(notes["declared"]) if "declared" in notes and not self.differences(None, notes) else self.declared
