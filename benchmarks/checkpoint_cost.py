@@ -1,5 +1,6 @@
 """What a checkpoint of 1 GB costs: the stall, the memory and the load. Linux only."""
 
+import ctypes
 import json
 import logging
 import os
@@ -63,6 +64,7 @@ def async_save(model, writer):
 def settled(contender):
     """What the last one left for the kernel to write and to free is kept out of this one's time."""
     os.sync()
+    ctypes.CDLL(None).malloc_trim(0)  # whoever frees the heap's top would pay for giving back async_save's copy
     time.sleep(sized(1, 0))
     return contender()
 
