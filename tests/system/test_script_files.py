@@ -27,6 +27,7 @@ from training import events, files_in, fill, fixed_batches, flip_bit, small_mode
 
 import onward
 from onward.checkpoint import save_policy
+from onward.mirror import writer
 from onward.outputs import overlay
 from onward.rundir import checkpoint_index
 
@@ -437,8 +438,26 @@ def _deleting_the_folder(run):
         shutil.rmtree("run", ignore_errors=True)
 
 
-def test_a_folder_that_is_deleted_in_mid_run_costs_the_mirror_none_of_its_past(calm):
-    finished(also=_deleting_the_folder, mirror=url_of(".mirror"))
+def _deleting_it_under_an_upload(run):
+    if run.position.step != 9:
+        return
+    until(lambda: list(Path(".mirror").glob("index/*.json")))
+    (session := run._driver.session).checkpoints.wait()
+    send, deleted = writer._send_file, []
+
+    def delete_and_send(*given):
+        writer._send_file = send
+        deleted.append(shutil.rmtree("run", ignore_errors=True))
+        return send(*given)
+
+    writer._send_file = delete_and_send
+    session.mirroring._uploader.request(hurry=True)
+    until(lambda: deleted)
+
+
+@pytest.mark.parametrize("deleting", [_deleting_the_folder, _deleting_it_under_an_upload])
+def test_a_folder_that_is_deleted_in_mid_run_costs_the_mirror_none_of_its_past(calm, deleting):
+    finished(also=deleting, mirror=url_of(".mirror"))
     for name in ("run", "out"):
         shutil.rmtree(name)
     finished(mirror=url_of(".mirror"))

@@ -228,6 +228,7 @@ class MirrorWriter:
         """Uploads the logs and writes an index, unless no checkpoint would be left. Returns whether it has."""
         assert self._version is not None
         mirror, tag, files = self._mirror, self._tag(), dict(self._draft.files)
+        whole = self._whole_logs()
         if self._draft.after(self._decisions()).newest() is None or not self._has_its_logs():
             return False
         for name in (*indexes.REWRITTEN, *filter(indexes.OUTPUT.fullmatch, os.listdir(mirror.folder.path))):
@@ -235,6 +236,8 @@ class MirrorWriter:
         for sent in self._everywhere({"tag": tag, "files": self._draft.files}):
             for name, segments in sent.items():
                 files[name] = max(files.get(name, []), [Segment(*one) for one in segments], key=_length)
+        if not whole <= self._whole_logs():
+            return False  # the folder was deleted while it was read, and this index would drop the earlier lines
         # A cut precedes its rollback in the log, so one that is read after the logs cannot be missed.
         now, index = round(time.time(), 3), self._draft.after(self._decisions()).pruned(self._keep)
         self._draft = index = replace(
@@ -251,6 +254,11 @@ class MirrorWriter:
         self.note(step=newest[0], time=now, error="")
         self._sweep(index, versions)
         return True
+
+    def _whole_logs(self) -> set[str]:
+        """Returns those of the logs that are being appended to which begin as the mirror's do."""
+        folder, files = self._mirror.folder.path, self._draft.files
+        return {name for name in self.prepend if matching(folder / name, files.get(name, [])[:1])}
 
     def _has_its_logs(self) -> bool:
         """Brings the earlier lines back into a folder that was deleted in mid-run, so that the mirror keeps them."""
