@@ -187,20 +187,46 @@ def test_a_fork_neither_loads_nor_replaces_what_its_parent_has_saved_elsewhere(s
     assert path.stat().st_mtime_ns == saved.st_mtime_ns
 
 
-def test_a_restart_goes_no_further_back_than_the_scripts_own_checkpoint(scripts):
-    text = """
-        import onward.checkpoint.save_policy as policy
-        policy._SHORTEST, policy._SHARE_OF_TIME = 0.2, 1e-9
-        USUAL
-        for step in range(10):
-            update(model, optimizer, (torch.randn(4, 4), torch.randn(4)))
-            if step == 5:
-                time.sleep(1.5)
-                torch.save(model.state_dict(), "last.pt")
+SLOW_DISK = """
+    from onward.checkpoint.store import Store
+    Store.write = lambda *given, write=Store.write: time.sleep(0.05) or write(*given)
+"""
+BY_HAND = """
+    for epoch in range(4):
+        for batch in DataLoader(Points(), 4):
+            update(model, optimizer, batch)
+            scheduler.step()
+        save()
     """
-    outcome = Script(scripts, text).start(every="auto").ok()
-    assert [one["step"] for one in outcome.events("saved")] == [0, 6, 10]
-    assert outcome.events("saved")[1]["total_steps"] == 10
+KILLED_AFTER_A_SAVE = """
+    def kill(*_):
+        if (step := scheduler.last_epoch) in (6, 18) and "attached" in os.getcwd() and not os.path.exists(f"../{step}"):
+            os.close(os.open(f"../{step}", os.O_CREAT))
+            os.kill(os.getpid(), 9)
+    optimizer.register_step_pre_hook(kill)
+"""
+
+
+@pytest.mark.quick("run", "hand-written")
+@pytest.mark.parametrize("driver", [*DRIVEN, "hand-written"])
+def test_a_kill_just_after_the_scripts_own_save_loses_no_step(scripts, driver):
+    loop = DRIVEN.get(driver, BY_HAND).replace("every=2", "every='auto'")
+    text = f"{SLOW_DISK}{LOADING_BY_HAND}{KILLED_AFTER_A_SAVE}{loop}report(model)"
+    outcome = (script := Script(scripts, text.replace("last.pt", "checkpoint"))).start(every="auto")
+    assert outcome.result == script.alone().result and outcome.is_exact(), outcome.err
+    assert [one["step"] for one in outcome.events("resumed")] == [6, 18]
+
+
+def test_a_script_that_saves_at_every_step_is_not_held_up_for_as_many_checkpoints(scripts):
+    text = """
+    USUAL
+    for step in range(100):
+        update(model, optimizer, (torch.randn(4, 4), torch.randn(4)))
+        torch.save(model.state_dict(), "last.pt")
+    """
+    saved = Script(scripts, SLOW_DISK + text).start(every="auto").ok()
+    assert [one["step"] for one in saved.events("saved")][:2] == [0, 1] and len(saved.events("saved")) < 30
+    assert saved.events("saved")[1]["total_steps"] == 100
 
 
 def test_another_machine_goes_on_from_the_mirror(scripts, tmp_path):

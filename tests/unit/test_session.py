@@ -184,3 +184,12 @@ def test_an_automatic_checkpoint_follows_each_of_the_scripts_own_within_seconds(
     due = [SavePolicy().due(50, now, last, writing=False, script_saved_at=at) for at, now in times]
     assert due == [False, False, True, True]
     assert not SavePolicy(seconds=60).due(50, 130.0, last, writing=False, script_saved_at=129.0)
+
+
+def test_training_waits_for_that_checkpoint_only_within_its_share_of_the_time():
+    def keeps_up(policy=SavePolicy(), saved_at=101.0, lived=600.0, stalled=0.5, **last):  # noqa: B008
+        return policy.keeps_up(LastSave(at=100.0, **{"write": 3.0} | last), saved_at, lived=lived, stalled=stalled)
+
+    assert keeps_up() and keeps_up(lived=0.0, write=0.1)
+    assert not (keeps_up(saved_at=99.0) or keeps_up(lived=60.0) or keeps_up(stalled=2.0) or keeps_up(failures=1))
+    assert not (keeps_up(SavePolicy(steps=5)) or keeps_up(SavePolicy(seconds=5)))

@@ -17,6 +17,7 @@ _SHARE_OF_TIME = 0.005
 """Half of the 1% that Onward may cost; the checks of each step get the rest."""
 _REASONS = ("", "signal", "halt", "cadence", "milestone", "crash", "requested", "best", "changed", "start", "end")
 _SHORTEST, _SHORTEST_WHEN_FAILING = 5.0, 1.0
+_SPARE_AT_FIRST = 1.0
 _FAILURES_REMEMBERED, _MOST_EVENTS = 8, 20_000
 _LONGEST_RETRY = 60.0
 
@@ -95,6 +96,18 @@ class SavePolicy:
         if every.strip().isdecimal():
             return cls.parse(int(every))
         return cls() if every == "auto" else cls(seconds=units.parse_duration(every, "every"))
+
+    def keeps_up(self, last: LastSave, script_saved_at: float, *, lived: float, stalled: float) -> bool:
+        """Tells whether the script has saved, and training can afford to stand still until a checkpoint is written too.
+
+        Args:
+            last: The last snapshot.
+            script_saved_at: When the script last saved.
+            lived: For how long this attempt has run.
+            stalled: For how much of that time it has stood still for checkpoints.
+        """
+        is_behind = script_saved_at > last.at and not (self.steps or self.seconds or last.failures)
+        return is_behind and stalled + last.write < _SPARE_AT_FIRST + _SHARE_OF_TIME * lived
 
     def due(
         self,

@@ -224,7 +224,7 @@ def _close_zip(original: Callable[..., Any], writer: Any, *given: Any) -> None:
     with busy():
         original(writer, *given)
         if real := getattr(writer, "_onward_path", None):
-            watch.current().wrote(real)
+            watch.current().wrote(real, by_torch=True)
 
 
 def reader(original: Callable[..., Any], *given: Any, **named: Any) -> Any:

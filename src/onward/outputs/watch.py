@@ -160,8 +160,8 @@ class Watch:
         entry.base, entry.saves = 0 if self.when else None, entry.saves + 1
         self._note(path, entry)
 
-    def wrote(self, path: str) -> None:
-        """Notes that the file is whole, and wholly the script's."""
+    def wrote(self, path: str, *, by_torch: bool = False) -> None:
+        """Notes that the file is whole, and wholly the script's. What torch saves may be a model under any name."""
         self.after_writing(path)
         with suppress(OSError):
             if stat.S_ISREG((status := os.stat(path)).st_mode):
@@ -169,12 +169,12 @@ class Watch:
                 entry.stamp, entry.spans = stamp_of(status), [(0, status.st_size)]
                 self._note(path, entry)
                 if self.when == When.DURING and (is_model(path) or not any(map(is_private, path.split(os.sep)))):
-                    self._note_checkpoint(path, status)
+                    self._note_checkpoint(path, status, has_weights=by_torch or is_model(path))
 
-    def _note_checkpoint(self, path: str, status: os.stat_result) -> None:
+    def _note_checkpoint(self, path: str, status: os.stat_result, *, has_weights: bool) -> None:
         """The script may resume from such a file, wherever it lies and whatever its name."""
         with self._lock:
-            if is_model(path) and self._last_saved != (file := (status.st_ino, status.st_mtime_ns)):  # not just renamed
+            if has_weights and self._last_saved != (file := (status.st_ino, status.st_mtime_ns)):  # not just renamed
                 self._saved_in_step, self._last_saved = self._saved_in_step + status.st_size, file
                 if self._saved_in_step >= self.least_checkpoint:
                     self.saved_model_at = time.monotonic()

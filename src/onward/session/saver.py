@@ -97,6 +97,8 @@ class Saver:
         if step == self._process.hints.save_at != manager.last.step:
             return SaveReason.CRASH  # the last attempt died in this step, and this one may too
         policy, reads_clock = self._settings.save_policy, by_policy and self._comm.is_main
+        if reads_clock and step != manager.last.step and self._keeps_up():
+            return SaveReason.CADENCE
         due = reads_clock and policy.due(
             step,
             time.monotonic(),
@@ -106,6 +108,11 @@ class Saver:
             script_saved_at=self._files.saved_model_at,
         )
         return SaveReason.CADENCE if due else SaveReason.NONE
+
+    def _keeps_up(self) -> bool:
+        lived, stalled = time.monotonic() - self._failures.since, self._journal.seconds["saving"]
+        policy, saved_at = self._settings.save_policy, self._files.saved_model_at
+        return policy.keeps_up(self._checkpoints.last, saved_at, lived=lived, stalled=stalled)
 
     def planned_after(self, step: int) -> list[int | None]:
         """Returns the coming steps at which `reason_at` may have a reason whatever the time, and perhaps past ones."""
@@ -121,7 +128,7 @@ class Saver:
         health, manager, step = self._health, self._checkpoints, position.step
         if not (health.judge_by_hand() and health.late.settle()):
             return
-        asked = time.monotonic()
+        asked, keeps_up = time.monotonic(), self._keeps_up()
         self._process.heartbeat.move(Activity.SAVING, *position.public)
         manager.wait()
         started = time.monotonic()
@@ -151,8 +158,8 @@ class Saver:
                     self._settings.policy, self._comm, self._process, manager, finished=reason is SaveReason.END
                 )
             manager.drop_live()
-        if manager.safe_step is None and not manager.last.failures:
-            manager.wait()  # the folder holds a whole checkpoint from the first step on
+        if keeps_up or (manager.safe_step is None and not manager.last.failures):
+            manager.wait()  # no step is made before the folder holds a checkpoint, and one as new as the script's
         self._journal.seconds["saving"] += time.monotonic() - asked
         self._process.heartbeat.beat(Activity.BODY if not resumable and position.part is not None else Activity.OUTSIDE)
 
