@@ -33,6 +33,32 @@ class Samples(Dataset):
         return self.inputs[index], self.labels[index]
 
 
+def needed_calls(model, optimizer, loader, clip, epochs=10**9, log="steps", vote=bool):
+    """The plain loop with only the calls that the promises of `run.step` need, and none of Onward's own logic.
+
+    They are the reseeded load, a copy of the random state, the buffers and the labels, the three checks, and one
+    record with a digest of the batch.
+    """
+    parameters, buffers = list(model.parameters()), [one for one in model.buffers() if one.is_floating_point()]
+    log = os.open(log, os.O_WRONLY | os.O_CREAT)
+    for keys in itertools.chain.from_iterable(itertools.repeat(loader.batch_sampler, epochs)):
+        vote(False)
+        with rng.Preserved(), OneThread():
+            rng.seed_host(keys[0])
+            inputs, labels = loader.collate_fn([loader.dataset[key] for key in keys])
+        os.write(log, array("I", keys).tobytes() + digests.sampled([inputs, labels]).to_bytes(100))
+        rng.capture_host(), buffers and torch.cat(buffers), labels.clone()
+        gradients.clear(optimizer)
+        loss = F.cross_entropy(model(inputs), labels)
+        loss.backward()
+        value = (norm := gradients.norm_of(parameters)).item()
+        loss.item(), buffers and torch.cat(buffers).sum().item()
+        if clip:
+            gradients.clip(parameters, clip, norm, value)
+        optimizer.step()
+        yield
+
+
 @dataclass
 class Job:
     width: int
@@ -61,28 +87,8 @@ class Job:
             stepped()
 
     def floor(self, stepped):
-        """The plain loop with only the calls that the promises of `run.step` need, and none of Onward's own logic.
-
-        They are the reseeded load, a copy of the random state, the buffers and the labels, the three checks, and one
-        record with a digest of the batch.
-        """
         model, optimizer, loader = self.make()
-        parameters, buffers = list(model.parameters()), [one for one in model.buffers() if one.is_floating_point()]
-        log = os.open("steps", os.O_WRONLY | os.O_CREAT)
-        for keys in itertools.chain.from_iterable(itertools.repeat(loader.batch_sampler, self.epochs)):
-            with rng.Preserved(), OneThread():
-                rng.seed_host(keys[0])
-                inputs, labels = loader.collate_fn([loader.dataset[key] for key in keys])
-            os.write(log, array("I", keys).tobytes() + digests.sampled([inputs, labels]).to_bytes(100))
-            rng.capture_host(), buffers and torch.cat(buffers), labels.clone()
-            gradients.clear(optimizer)
-            loss = F.cross_entropy(model(inputs), labels)
-            loss.backward()
-            value = (norm := gradients.norm_of(parameters)).item()
-            loss.item(), buffers and torch.cat(buffers).sum().item()
-            if self.clip:
-                gradients.clip(parameters, self.clip, norm, value)
-            optimizer.step()
+        for _ in needed_calls(model, optimizer, loader, self.clip, self.epochs):
             stepped()
 
     def guarded(self, stepped):

@@ -1,6 +1,7 @@
 """What it takes to resume a shuffled stream, at one position and at ten times that, under each driver.
 
 Each training is stopped at 9% and at 90% of its only epoch. Rows are counted where they leave their shards.
+The floor is what any resume reads that has stored no row: all from the oldest one that was still in a buffer.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tarfile
 import time
+from array import array
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,10 +25,18 @@ DRIVERS = ("run", "transformers", "lightning", "hand-written")
 LIBRARIES = ("datasets", "webdataset", "torchdata")
 
 
+def note(file, *rows):
+    return os.write(file, array("I", rows))
+
+
+def noted(path):
+    return array("I", path.read_bytes())
+
+
 def generate(shards, counter):
     for shard in shards:
         for row in range(shard * SHARD, (shard + 1) * SHARD):
-            os.write(counter, b".")
+            note(counter, row)
             yield {"cls": row}
 
 
@@ -58,7 +68,7 @@ def stream_with_a_state(counter):
             while self.taken < len(rows) or self.buffer:
                 for row in rows[self.taken : self.taken + BUFFER - len(self.buffer)]:
                     self.buffer.append(row)
-                    self.taken += os.write(counter, b".")
+                    self.taken += bool(note(counter, row))
                 yield {"labels": self.buffer.pop(random.Random(self.taken).randrange(len(self.buffer)))}
 
     return Rows()
@@ -70,7 +80,7 @@ def stream_of(library, counter):
     if library == "webdataset":
         import webdataset
 
-        shards, count = f"../{{0..{ROWS // SHARD - 1}}}.tar", lambda _: os.write(counter, b".")
+        shards, count = f"../{{0..{ROWS // SHARD - 1}}}.tar", lambda name: note(counter, int(Path(name).stem))
         stream = webdataset.WebDataset(shards, shardshuffle=100, seed=0, select_files=count).shuffle(BUFFER, seed=0)
         return stream.decode().to_tuple("cls").map(lambda row: {"labels": row[0]})
     import datasets
@@ -93,7 +103,8 @@ def train(driver, library, workers):
     kind = torch.utils.data.DataLoader
     if library == "torchdata":
         from torchdata.stateful_dataloader import StatefulDataLoader as kind
-    counter = os.open(f"../rows-{os.environ['ATTEMPT']}", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    mode = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+    counter, trained = os.open(f"../rows-{os.environ['ATTEMPT']}", mode), os.open("../trained", mode)
     runtime.seed(0)
     clock = time.perf_counter if workers else time.process_time  # other programs disturb that less
     stream, started = stream_of(library, counter), clock()
@@ -104,8 +115,8 @@ def train(driver, library, workers):
 
         def forward(self, labels):
             if self.steps == [0, *STOPS][int(os.environ["ATTEMPT"])]:
-                print("first step", os.fstat(counter).st_size, clock() - started, flush=True)
-            self.steps += 1
+                print("first step", os.fstat(counter).st_size // 4, clock() - started, flush=True)
+            self.steps += bool(note(trained, *labels.tolist()))
             if self.steps in STOPS:
                 signal.raise_signal(signal.SIGTERM)
             return {"loss": super().forward(labels[:, None] / ROWS).square().mean()}
@@ -146,7 +157,8 @@ def train(driver, library, workers):
 def measure(folder, driver, library, workers):
     (work := folder / f"{driver}-{library}").mkdir()
     script = [sys.executable, __file__, driver, "--library", library, "--workers", str(workers), "--train"]
-    found = []
+    found, floors = [], []
+    (folder / "trained").unlink(missing_ok=True)
     for attempt in range(3):
         (counter := folder / f"rows-{attempt}").unlink(missing_ok=True)
         command = [sys.executable, "-m", "onward", "run", "--dir", "run", "--", *script]
@@ -155,14 +167,16 @@ def measure(folder, driver, library, workers):
         if ended.returncode != (0 if attempt == 2 else 128 + signal.SIGTERM) or "first step" not in ended.stdout:
             sys.exit(ended.stderr)
         found.append(ended.stdout.partition("first step")[2].split()[:2])
+        read, trained = noted(counter), set(noted(folder / "trained"))
+        floors.append(len(read) - next((place for place, row in enumerate(read) if row not in trained), len(read)))
     if '"inexact"' in (work / "run" / "journal.jsonl").read_text():
         sys.exit(f"The resume under {driver} was not exact.")
     (near, early), (far, late) = ((int(rows), float(seconds)) for rows, seconds in found[1:])
-    share = counter.stat().st_size / ROWS
+    share = len(read) / ROWS
     print(
         f"{library} under {driver}: {near:,} rows are read to resume at row {STOPS[0] * BATCH:,}, and {far:,} at row "
         f"{STOPS[1] * BATCH:,}; time ratio {late / early:.2f}. The last tenth reads {share:.1%} "
-        f"of the {ROWS:,} rows, with a buffer of {BUFFER:,}.",
+        f"of the {ROWS:,} rows, with a buffer of {BUFFER:,}. The floors are {floors[0]:,} and {floors[1]:,} rows.",
         flush=True,
     )
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from measuring import in_turns, seconds, show, sized
-from step_cost import DeepJob, Job
+from step_cost import DeepJob, Job, needed_calls
 from torch.distributed.fsdp import fully_shard
 
 import onward
@@ -28,11 +28,10 @@ def _made(job, sharded):
     return model, model, torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9), loader
 
 
-def _plain(job, sharded, vote=lambda _: None):
+def _plain(job, sharded):
     """It has a model of its own, since the run checks every update of the one that it tracks."""
     model, network, optimizer, loader = _made(job, sharded)
     for inputs, labels in itertools.chain.from_iterable(itertools.repeat(loader)):
-        vote(False)
         optimizer.zero_grad()
         F.cross_entropy(network(inputs), labels).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -56,14 +55,19 @@ def _compare(title, job, turn, folder, *, sharded=False):
         return seconds(lambda: deque(itertools.islice(steps, sized(turn, 2)), 0)) / sized(turn, 2)
 
     with closing(Communicator(print)) as ranks, closing(_guarded(job, sharded, folder)) as ours:
-        loops = {"plain": _plain(job, sharded), "voting": _plain(job, sharded, ranks.any), "ours": ours}
+        loops = {"plain": _plain(job, sharded), "ours": ours}
+        if not sharded:
+            loops["floor"] = needed_calls(
+                *_made(job, False)[1:], 1.0, log=f"{folder}-{dist.get_rank()}", vote=ranks.any
+            )
         times = in_turns(30 * turns, **{name: partial(timed, onward.ignore(steps)) for name, steps in loops.items()})
     times = {
         name: [statistics.mean(own[n : n + turns]) for n in range(0, len(own), turns)] for name, own in times.items()
     }
     if dist.get_rank() == 0:
         show(title, times["ours"], times["plain"], "plain FSDP2" if sharded else "plain DDP", "ms", 1e3)
-        show("  the plain loop with one vote a step", times["voting"], times["plain"], "without", "ms", 1e3)
+        if not sharded:
+            show("  the floor: the needed calls, and one vote", times["floor"], times["plain"], "plain", "ms", 1e3)
 
 
 def _rank(rank, scratch):
