@@ -12,7 +12,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -228,15 +228,16 @@ class MirrorWriter:
         """Uploads the logs and writes an index, unless no checkpoint would be left. Returns whether it has."""
         assert self._version is not None
         mirror, tag, files = self._mirror, self._tag(), dict(self._draft.files)
-        whole = self._whole_logs()
-        if self._draft.after(self._decisions()).newest() is None or not self._has_its_logs():
+        lost = self._lost_among(files)
+        whole = self.prepend.keys() - lost
+        if self._draft.after(self._decisions()).newest() is None or not self._bring_back(lost):
             return False
         for name in (*indexes.REWRITTEN, *filter(indexes.OUTPUT.fullmatch, os.listdir(mirror.folder.path))):
             files[name] = _send_file(mirror, name, files.get(name, []), tag)
         for sent in self._everywhere({"tag": tag, "files": self._draft.files}):
             for name, segments in sent.items():
                 files[name] = max(files.get(name, []), [Segment(*one) for one in segments], key=_length)
-        if not whole <= self._whole_logs():
+        if self._lost_among(whole):
             return False  # the folder was deleted while it was read, and this index would drop the earlier lines
         # A cut precedes its rollback in the log, so one that is read after the logs cannot be missed.
         now, index = round(time.time(), 3), self._draft.after(self._decisions()).pruned(self._keep)
@@ -255,15 +256,14 @@ class MirrorWriter:
         self._sweep(index, versions)
         return True
 
-    def _whole_logs(self) -> set[str]:
-        """Returns those of the logs that are being appended to which begin as the mirror's do."""
+    def _lost_among(self, names: Iterable[str]) -> list[str]:
+        """Returns those that the mirror has, and that no longer begin in the folder as they do there."""
         folder, files = self._mirror.folder.path, self._draft.files
-        return {name for name in self.prepend if matching(folder / name, files.get(name, [])[:1])}
+        return [name for name in names if name in files and not matching(folder / name, files[name][:1])]
 
-    def _has_its_logs(self) -> bool:
-        """Brings the earlier lines back into a folder that was deleted in mid-run, so that the mirror keeps them."""
+    def _bring_back(self, lost: list[str]) -> bool:
+        """Gives a folder that was deleted in mid-run its earlier lines again. Returns False if that must wait."""
         mirror, files = self._mirror, self._draft.files
-        lost = [name for name, segments in files.items() if not matching(mirror.folder.path / name, segments[:1])]
         if not self._has_committed or mirror.folder.journal.name not in lost:
             return True
         if next(jsonl.read(mirror.folder.journal), {}).get("event") in (None, "started"):

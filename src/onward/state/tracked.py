@@ -240,11 +240,12 @@ class Tracked:
         weights = ((one, learnt) for module in self.modules for _, one, learnt in module.weights() if not is_lazy(one))
         return [one for one, learnt in weights if not one.requires_grad and (learnt or one.numel() >= _LARGE_BUFFER)]
 
+    def _held(self) -> list[torch.Tensor]:
+        return [one for handler in self.optimizers for group in handler.target.param_groups for one in group["params"]]
+
     def _unheld(self) -> dict[str, torch.Tensor]:
         """Returns the parameters that no tracked optimizer has, whose gradients add up and may be used later."""
-        held = {
-            id(one) for handler in self.optimizers for group in handler.target.param_groups for one in group["params"]
-        }
+        held = set(map(id, self._held()))
         return {name: one for name, one in self.parameters().items() if id(one) not in held and not is_lazy(one)}
 
     def strays(self) -> list[str]:
@@ -257,8 +258,7 @@ class Tracked:
 
     def trained_bytes(self) -> int:
         """Returns the size of this rank's part of the parameters that the optimizers train."""
-        held = (one for handler in self.optimizers for group in handler.target.param_groups for one in group["params"])
-        trained = (one for one in held if one.requires_grad and not is_lazy(one))
+        trained = (one for one in self._held() if one.requires_grad and not is_lazy(one))
         return sum(part.numel() * part.element_size() for one in trained for part in pytree.plain_tensors(one))
 
     def expected_optimizer_bytes(self) -> int:

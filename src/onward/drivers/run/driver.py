@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -395,20 +394,4 @@ class LoopDriver:
         return self.session.safe_point(by_policy=by_policy, ending=ending)
 
     def _progress_info(self) -> ProgressInfo:
-        position, manager = self.session.position, self.session.checkpoints
-        goal, length = self._goal, self._batches.length
-        place = f"step {position.step:,}" + (f" of {goal:,}" if self._kind == "steps" else "")
-        if self._kind == "epochs":
-            place = f"epoch {min(position.epoch + 1, goal):,} of {goal:,}, {place}"
-        within = min(1.0, position.batch / length) if length and position.part is not None else 0.0
-        done = min(1.0, (position.step if self._kind == "steps" else position.epoch + within) / (goal or math.inf))
-        guard, metrics = self.session.guard, self.session.records.metrics.latest
-        loss = self.session.health.late.loss if guard.late else guard.latest and guard.latest.loss
-        saved = "nothing saved" if manager.safe_step is None else f"saved at step {manager.safe_step:,}"
-        return ProgressInfo(
-            place,
-            position.step,
-            (within if length else None) if self._kind == "batches" else done,
-            metrics if loss is None else {"loss": 0.0} | metrics | {"loss": loss},
-            saved + (" (saves are failing)" if manager.last.failures else ""),
-        )
+        return ProgressInfo.of(self.session, self._kind, self._goal, self._batches.length)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import logging
+import math
 import os
 import sys
 import time
@@ -15,6 +16,7 @@ from importlib import import_module
 from typing import Any
 
 from onward.channel.heartbeat import CHANNEL
+from onward.session.session import Session
 from onward.utils import units
 from onward.utils.log import say
 
@@ -33,6 +35,26 @@ class ProgressInfo:
     done: float | None
     numbers: Mapping[str, float | str]
     saved: str
+
+    @classmethod
+    def of(cls, session: Session[Any], kind: str, goal: int, length: int | None) -> ProgressInfo:
+        """Describes a session whose outermost loop is of that `kind` and count, with passes of `length` steps."""
+        position, manager = session.position, session.checkpoints
+        place = f"step {position.step:,}" + (f" of {goal:,}" if kind == "steps" else "")
+        if kind == "epochs":
+            place = f"epoch {min(position.epoch + 1, goal):,} of {goal:,}, {place}"
+        within = min(1.0, position.batch / length) if length and position.part is not None else 0.0
+        done = min(1.0, (position.step if kind == "steps" else position.epoch + within) / (goal or math.inf))
+        guard, metrics = session.guard, session.records.metrics.latest
+        loss = session.health.late.loss if guard.late else guard.latest and guard.latest.loss
+        saved = "nothing saved" if manager.safe_step is None else f"saved at step {manager.safe_step:,}"
+        return cls(
+            place,
+            position.step,
+            (within if length else None) if kind == "batches" else done,
+            metrics if loss is None else {"loss": 0.0} | metrics | {"loss": loss},
+            saved + (" (saves are failing)" if manager.last.failures else ""),
+        )
 
 
 def _is_terminal(stream: Any) -> bool:

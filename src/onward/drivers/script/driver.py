@@ -16,8 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from onward.channel.heartbeat import ATTACH, Activity
 from onward.checkpoint.save_policy import SaveReason
-from onward.drivers.script import hooks, sites
-from onward.drivers.script.chains import Through
+from onward.drivers.script import chains, hooks, own_resume, sites
 from onward.drivers.script.faults import Faults
 from onward.drivers.script.levels import Drawn, Level
 from onward.drivers.script.passes import pulling
@@ -171,13 +170,17 @@ class ScriptDriver:
         if not (hasattr(type(value), "__next__") and graph.is_set_up(value) and self._kept.is_followed(value)):
             return value
         level.takes_from_kept = self.sources.are_savable = True
-        return Through(functools.partial(self.next, value), functools.partial(len, value))
+        return chains.Through(functools.partial(self.next, value), functools.partial(len, value))
 
     def follow(self, level: Level, iterable: Any) -> None:
         if level.outer is None and type(iterable).__name__ in ("range", "list", "tqdm", "tqdm_asyncio"):
             with suppress(TypeError, OverflowError):
                 self._turns = len(iterable)
-        level.source = Followed(iter(iterable), self.sources, self._places.left_out(level, iterable))
+        left_out = range(0)
+        if level.is_savable and (now := chains.range_of(iterable)) is not None:
+            whole = level.numbers = own_resume.whole_range(self.session, level, now)
+            left_out = whole[: (now.start - whole.start) // whole.step]
+        level.source = Followed(iter(iterable), self.sources, left_out)
         level.source.trains = self._trains(level.site)
         if not self.session.tracked.graph.is_set_up(level.source.iterator):
             self._kept.share(level.source)

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping
-from numbers import Integral
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader
-
-from onward.drivers.script import chains, marks
+from onward.drivers.script import marks, own_resume
 from onward.drivers.script.kept import KeptIterators
 from onward.drivers.script.levels import Level
 from onward.drivers.script.marks import Marks
-from onward.drivers.script.replay import NOTHING
+from onward.drivers.script.replay import NOTHING, Followed
 from onward.drivers.script.saves import Saves
 from onward.drivers.script.sources import Sources
 from onward.drivers.script.state import LoopsState, Mark, Place, StoredLoop
@@ -24,7 +21,6 @@ from onward.rundir.set_aside import shown
 from onward.session.session import Session
 from onward.state.graph.census import Change, Moment
 from onward.state.serialization import revive
-from onward.utils import pytree
 
 
 class Places:
@@ -81,25 +77,6 @@ class Places:
             level.header = self.marks.of_header(level)
         self.sources.are_savable = level.is_savable
 
-    def left_out(self, level: Level, iterable: Any) -> range:
-        """Returns the numbers that a `for` first began with and now leaves out, as in `trange(start, end)`."""
-        now = level.numbers = chains.range_of(iterable) if level.is_savable else None
-        if now is None or level.stored is None or level.stored.numbers is None:
-            return range(0)
-        then = range(*level.stored.numbers)
-        earlier = range(then.start, now.start, then.step)
-        is_later = now.step == then.step and not (now.start - then.start) % then.step and bool(earlier)
-        if not (is_later and (now.stop == then.stop or self._state.has_resumed_by_itself)):
-            return range(0)
-        change = f"the loop at {level.site} now ends before {now.stop:,}, where it ended before {then.stop:,}"
-        if now.stop != then.stop and self._session.process.hints.restarted:
-            self._state.checks.note_inexact(f"the script has resumed by itself, and {change}")
-        elif now.stop != then.stop:
-            message = f"The script has resumed by itself, and {change}."
-            self._session.records.journal.record("changed", message, what="config", step=self._session.position.step)
-        level.numbers = range(then.start, now.stop, then.step)
-        return level.numbers[: len(earlier)]
-
     def has_left(self, level: Level, number: int) -> bool:
         if found := bool(self.way and level.outer is None and self.way.left and self.way.left[0] == number):
             self._replay_kept(level)
@@ -124,36 +101,22 @@ class Places:
             raise self.lost_the_way(level)
         self._replay_kept(level)
         level.turn = stored.turn
-        is_whole = source is None or stored.source is None or source.replay(stored.source)
-        self._refuse_another_start(level, is_whole=is_whole)
-        if source is not None and stored.source is not None and not is_whole:
-            self._state.checks.note_lower_goal(source.count, stored.source["count"], "turns")
-        elif stored.top is not None:
+        is_whole = source is None or stored.source is None or self._replay(level, source, stored.source)
+        if is_whole and stored.top is not None:
             self._return_to(level, "top", stored.top)
             level.top_mark, level.first_step = Mark(stored.top, []), self._session.position.step
             return source and source.item
         self.arrive(level)
         return NOTHING
 
-    def _refuse_another_start(self, level: Level, *, is_whole: bool) -> None:
-        """Going on by the count of turns would leave out as many as the script has left out itself."""
-        source, stored = level.source, level.stored and level.stored.source
-        if not (self._state.has_resumed_by_itself and source and stored):
-            return
-        if level.outer is not None:
-            differs = not is_whole
-        elif stored["count"]:
-            counts = all(isinstance(one, Integral) for _, one in pytree.leaves(source.item))
-            differs = not is_whole or (counts and not source.matches(stored))
-        else:  # there is no item to compare, so nothing will do that the script may have made from its loaded numbers
-            made = level.named_by_header().values() if level.numbers is None else ()
-            differs = any(isinstance(one, Iterable) and not isinstance(one, str | DataLoader | type) for one in made)
-        if differs:
-            raise Halt(
-                f"The script has resumed by itself, and so the loop at {level.site} may give other items than it "
-                "first did. Nothing was changed. Start the script without its own resume, or leave that to it with "
-                "`onward run --no-attach`."
-            )
+    def _replay(self, level: Level, source: Followed, stored: dict[str, Any]) -> bool:
+        """Returns whether the loop still has as many items as it had given."""
+        is_whole = source.replay(stored)
+        if self._state.has_resumed_by_itself:
+            own_resume.refuse_other_items(level, source, stored, is_whole=is_whole)
+        if not is_whole:
+            self._state.checks.note_lower_goal(source.count, stored["count"], "turns")
+        return is_whole
 
     def arrive(self, level: Level) -> None:
         way, session, checks = self.way, self._session, self._state.checks
