@@ -188,8 +188,9 @@ def test_a_fork_neither_loads_nor_replaces_what_its_parent_has_saved_elsewhere(s
 
 
 SLOW_DISK = """
-    from onward.checkpoint.store import Store
-    Store.write = lambda *given, write=Store.write: time.sleep(0.05) or write(*given)
+    from onward.checkpoint import save_policy, store
+    store.Store.write = lambda *given, write=store.Store.write: time.sleep(0.1) or write(*given)
+    save_policy._SPARE_AT_FIRST = 2.0
 """
 BY_HAND = """
     for epoch in range(4):

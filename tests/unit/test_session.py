@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import itertools
 import math
 import sys
 from pathlib import Path
@@ -187,9 +188,20 @@ def test_an_automatic_checkpoint_follows_each_of_the_scripts_own_within_seconds(
 
 
 def test_training_waits_for_that_checkpoint_only_within_its_share_of_the_time():
-    def keeps_up(policy=SavePolicy(), saved_at=101.0, lived=600.0, stalled=0.5, **last):  # noqa: B008
+    def keeps_up(policy=SavePolicy(), saved_at=101.0, lived=600.0, stalled=0.1, **last):  # noqa: B008
         return policy.keeps_up(LastSave(at=100.0, **{"write": 3.0} | last), saved_at, lived=lived, stalled=stalled)
 
     assert keeps_up() and keeps_up(lived=0.0, write=0.1)
     assert not (keeps_up(saved_at=99.0) or keeps_up(lived=60.0) or keeps_up(stalled=2.0) or keeps_up(failures=1))
     assert not (keeps_up(SavePolicy(steps=5)) or keeps_up(SavePolicy(seconds=5)))
+
+
+@pytest.mark.parametrize(("script_every", "count"), [(6, 10), (9, 7), (30, 10), (10**6, 11)])
+def test_the_scripts_saves_take_the_place_of_automatic_checkpoints(script_every, count):
+    last, taken = LastSave(), []
+    for now in range(1, 64):
+        saved_at = now // script_every * script_every or -math.inf
+        if saved_at == now or SavePolicy().due(now, now, last, writing=False, script_saved_at=saved_at):
+            last = LastSave(step=now, at=now)
+            taken.append(now)
+    assert len([one for one in taken if one > 5]) == count and all(b - a <= 10 for a, b in itertools.pairwise(taken))

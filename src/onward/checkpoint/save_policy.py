@@ -15,9 +15,10 @@ from onward.utils.jsonl import Record
 
 _SHARE_OF_TIME = 0.005
 """Half of the 1% that Onward may cost; the checks of each step get the rest."""
+_SPARE_AT_FIRST = 0.5
+"""Seconds on top of that share, so that a run keeps up with its script from the first save on."""
 _REASONS = ("", "signal", "halt", "cadence", "milestone", "crash", "requested", "best", "changed", "start", "end")
 _SHORTEST, _SHORTEST_WHEN_FAILING = 5.0, 1.0
-_SPARE_AT_FIRST = 1.0
 _FAILURES_REMEMBERED, _MOST_EVENTS = 8, 20_000
 _LONGEST_RETRY = 60.0
 
@@ -129,10 +130,14 @@ class SavePolicy:
             return now - last.at >= retry_delay(last.failures)
         if self.steps:
             return False
-        if self.seconds is None and script_saved_at > last.at and now - last.at >= _SHORTEST:
+        if self.seconds is not None:
+            return now - last.at >= self.seconds
+        if script_saved_at > last.at and now - last.at >= _SHORTEST:
             return True  # a restart must not lose more than the script alone would
         # The last term keeps the disk idle most of the time, for the loader's sake.
         automatic = max(_SHORTEST, last.stall / _SHARE_OF_TIME, 5 * last.write)
         if failures is not None:
             automatic = min(automatic, max(_SHORTEST_WHEN_FAILING, failures.best_interval(last.stall, now), last.write))
-        return now - last.at >= (automatic if self.seconds is None else self.seconds)
+        if 0 <= last.at - script_saved_at < automatic:
+            automatic *= 2  # the script's next save may be near, and will call for a checkpoint in any case
+        return now - last.at >= automatic
