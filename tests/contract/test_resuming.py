@@ -85,6 +85,15 @@ def test_a_model_that_is_pruned_in_training_resumes(scripts, framework):
 
 
 @every_driver
+@pytest.mark.quick("lightning")
+def test_an_optimizer_that_takes_the_layers_in_turns_resumes_and_rolls_back(scripts, framework):
+    case = Case(framework, in_turns=True, options={"save_only_model": True} if framework == "transformers" else {})
+    trouble = {4: "kill", 7: "nan", 10: "spoil", 15: "stop"}
+    assert_equal(scripts.result(case.attached(trouble=trouble), restarts=2), scripts.alone(case))
+    assert_exact()
+
+
+@every_driver
 @pytest.mark.parametrize("caller", ["forward", *(pytest.param(one, marks=slow) for one in ("callback", "collator"))])
 def test_state_that_nothing_tracks_comes_back_with_no_warning(scripts, framework, caller):
     places = itertools.chain(["global"], itertools.cycle(list(hidden.PLACES)[1:]))

@@ -55,6 +55,8 @@ class Case:
     hidden: tuple = ()
     """Of (kind, place, caller), as in `hidden.py`. A caller is the forward pass, a callback or the collator."""
     prunes_at: int | None = None
+    in_turns: bool = False
+    """Whether the optimizer's only parameters are those of one layer, and every few steps of another."""
     sharding: str = ""
     """One of fsdp, fsdp2, zero1, zero2 and zero3."""
     noise: float | None = None
@@ -186,11 +188,16 @@ class AfterStep:
 
     def __init__(self, case):
         self.factor, self.prunes_at = hidden.factors(case.hidden, "callback"), case.prunes_at
+        self.in_turns = case.in_turns
 
-    def __call__(self, network, steps):
+    def __call__(self, network, optimizer, steps):
         network.gain = self.factor()
         if steps == self.prunes_at:
             prune.l1_unstructured(network.layers[0], "weight", 0.3)
+        if self.in_turns and steps % 4 == 1:
+            for group in optimizer.param_groups:
+                group["params"] = []
+            optimizer.param_groups[0]["params"] = list(network.layers[steps // 4 % 2 * 2].parameters())
 
 
 def _loader(case, dataset, **options):
@@ -238,7 +245,7 @@ def _own_loop(case):
                 else:
                     step = run.step(lambda one: trained(**one)["loss"], batch)
                     run.log(loss=step.loss) if case.options.get("reads") else None
-                after_step(network, run.position.step + 1)
+                after_step(network, optimizer, run.position.step + 1)
             schedule.step()
             history.append(float(averages.update()))
             if len(history) > case.patience > 0:
@@ -254,8 +261,8 @@ def _transformers(case):
             self.total, self.averages = torch.zeros(()), Averages()
             self.after_step = AfterStep(case)
 
-        def on_step_end(self, args, state, control, model, **_):
-            self.after_step(model, state.global_step)
+        def on_step_end(self, args, state, control, model, optimizer, **_):
+            self.after_step(model, optimizer, state.global_step)
             self.total = 0.9 * self.total + self.averages.update()
             self.total += 0 if case.sharding or case.noise is not None else model.table.weight.data.sum()
 
@@ -299,7 +306,7 @@ def _lightning(case):
 
         def on_train_batch_end(self, trainer, module, *_):
             if not trainer.fit_loop._should_accumulate():
-                self.after_step(module.network, trainer.global_step)
+                self.after_step(module.network, trainer.optimizers[0], trainer.global_step)
 
     class Module(library.LightningModule):
         def __init__(self):
@@ -344,7 +351,7 @@ def _lightning(case):
 
     best = library.callbacks.ModelCheckpoint(
         monitor="val" if case.options.get("limit_val_batches", 1) else None, save_last=True,
-        mode=case.options.get("ships", "min"),
+        mode=case.options.get("ships", "min"), save_weights_only=case.in_turns,  # such an optimizer has no state dict
     )  # fmt: skip
     stopping = [library.callbacks.EarlyStopping("val", 10.0, case.patience)] if case.patience else []
     options = {

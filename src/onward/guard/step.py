@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -143,11 +144,10 @@ class Guard:
 
     def _parameters(self, optimizer: OptimizerHandler) -> list[torch.Tensor]:
         """Returns them in the model's order, as a plain loop has them, since the order decides the norm's last bits."""
-        sizes = [self._undo.generation, *map(len, map(_members, optimizer.target.param_groups))]
-        if self._ordered.get(optimizer.name, (None,))[0] != sizes:
+        held = list(chain.from_iterable(map(_members, optimizer.target.param_groups)))
+        if self._ordered.get(optimizer.name, (None,))[0] != (key := [self._undo.generation, *map(id, held)]):
             places = {id(p): place for place, p in enumerate(self._tracked.parameters().values())}
-            held = [parameter for group in optimizer.target.param_groups for parameter in group["params"]]
-            self._ordered[optimizer.name] = sizes, sorted(held, key=lambda p: places.get(id(p), len(places)))
+            self._ordered[optimizer.name] = key, sorted(held, key=lambda p: places.get(id(p), len(places)))
         return self._ordered[optimizer.name][1]
 
     def _micro_batches(self, batch: Any, split: Split | None) -> tuple[list[MicroBatch], bool]:

@@ -42,7 +42,7 @@ class Undo:
         self._tables: list[Any] = []
         self._holding: list[Any] = []
         """Those of the tables that hold layers and parameters. A pass may replace a buffer."""
-        self._layout: list[int] | None = None
+        self._layout: list[Any] | None = None
         self._in_layout: list[Any] = []
         """What the layout's ids belong to, held so that nothing else can take one."""
         self._buffers: dict[str, Slot] = {}
@@ -85,8 +85,8 @@ class Undo:
             self._find()
         return changed
 
-    def _read_layout(self) -> list[int]:
-        return [*map(len, self._tables), *map(id, chain.from_iterable(map(_values_of, self._holding)))]
+    def _read_layout(self) -> list[Any]:
+        return [*map(tuple, self._tables), *map(id, chain.from_iterable(map(_values_of, self._holding)))]
 
     def _find(self) -> None:
         tracked = self._tracked

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -75,7 +76,6 @@ class Verification:
         """Whether a run that had finished is training on, and has yet to show a rate."""
         self.may_differ = False
         """Whether an edit has been announced that may or may not change the coming steps."""
-        self._probed: list[torch.Tensor] = []
         self._on_device = False
         journal.listeners.append(self._hear)
 
@@ -113,13 +113,16 @@ class Verification:
         return self._now
 
     def watch_parameters(self) -> None:
-        """Chooses the last trained parameter of each optimizer."""
-        held = (
-            [one for group in handler.target.param_groups for one in group["params"]]
-            for handler in self._tracked.optimizers
-        )
-        self._probed = [trained[-1] for own in held if (trained := [one for one in own if one.requires_grad])]
         self._on_device = any(not one.is_cpu for one in self._probed)
+
+    @property
+    def _probed(self) -> list[torch.Tensor]:
+        """The last trained parameter of each optimizer, which a step may change for another."""
+        found: list[torch.Tensor] = []
+        for handler in self._tracked.optimizers:
+            held = (one for group in reversed(handler.target.param_groups) for one in reversed(group["params"]))
+            found += itertools.islice((one for one in held if one.requires_grad), 1)
+        return found
 
     def compares(self, step: int) -> bool:
         return step in self._earlier

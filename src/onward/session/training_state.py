@@ -128,7 +128,10 @@ class TrainingState:
 
     def refuse_other_layers(self, pending: PendingRestore, then: Mapping[str, Any]) -> None:
         """A rollback cannot take back a change to the model's layers, but a new process lacks it."""
-        if pending.rolled_back and self._comm.any(self._tracked.restructured() != dict(then.get("structure", {}))):
+        if pending.rolled_back and self._comm.any(
+            self._tracked.restructured() != dict(then.get("structure", {}))
+            or not set(self._tracked.replaced()).issubset(then.get("replaced", ()))
+        ):
             raise self._needs_a_new_process(pending, "the model's layers or hooks")
 
     @staticmethod
@@ -141,6 +144,8 @@ class TrainingState:
     def restore(self, pending: PendingRestore) -> bool:
         """Loads everything, at the checkpoint's own place in the loop. Returns whether a change was accepted."""
         stored, tracked = pending.stored, self._tracked
+        if pending.rolled_back:
+            tracked.drop_later_buffers(stored.state)
         changed, step = self.checks.check_restructured_model(self.restructuring.unlike), stored.checkpoint.step
         edits = tracked.restore(stored.state)
         found = tracked.restore_graph(stored.state)

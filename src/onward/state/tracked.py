@@ -32,6 +32,7 @@ from onward.state.handlers.base import (
     misfit,
     restore_gradient,
 )
+from onward.state.handlers.first_layers import FirstLayers
 from onward.state.handlers.module import ModuleHandler
 from onward.state.handlers.optimizer import OptimizerHandler
 from onward.state.handlers.scheduler import SchedulerHandler, inner_scheduler, is_scheduler
@@ -107,7 +108,7 @@ class Tracked:
         graph.named, graph.held = self._named, lambda: _HeldMemory(self.opaque)
         graph.add_scope("tracked", lambda: self._roots)
         graph.add_scope("objects", lambda: {one.name: one.target for one in self.opaque}, quiet=True)
-        self._first_structure = self.structure()
+        self._note_first_layers()
         self._known_weights = {name for name, _, _ in self.weights()}
         self.by_hand = True
         """Whether the loop has done without `run.step`, which clears the gradients before each use."""
@@ -118,6 +119,11 @@ class Tracked:
         handler = self.handlers.pop(name)
         self.modules, self.opaque = ([one for one in own if one is not handler] for own in (self.modules, self.opaque))  # type: ignore[assignment]
         self._layers.clear()
+        self._note_first_layers()
+
+    def _note_first_layers(self) -> None:
+        self._first_layers = FirstLayers(self.modules)
+        self._first_structure: dict[str, str] = {}
         self._first_structure = self.structure()
 
     def _adapt(self, name: str, target: Any) -> StateHandler:
@@ -202,6 +208,9 @@ class Tracked:
     def structure(self) -> dict[str, str]:
         """Returns what no checkpoint can put back: each layer's class, shapes and hooks, and each optimizer's hooks."""
         found = {key: layer for module in self.modules for key, layer in module.layers().structure().items()}
+        for key, change in self._first_layers.rewired(self.modules, self._held).items():
+            if found[key] == self._first_structure.get(key):
+                found[key] += change
         for one in self.optimizers:
             tables = (vars(one.target).get(f"_optimizer_step_{when}_hooks", ()) for when in ("pre", "post"))
             found[one.name] = f"{sum(map(len, tables))} hooks"
@@ -211,6 +220,10 @@ class Tracked:
         """Returns the layers that are not as they were on entering the run, as they are now."""
         first, now = self._first_structure, self.structure()
         return {key: now.get(key) for key in first | now if "" != first.get(key) != now.get(key)}
+
+    def replaced(self) -> list[str]:
+        """Returns the layers that are other objects than on entering the run."""
+        return self._first_layers.replaced(self.layers())
 
     def layers(self) -> dict[str, nn.Module]:
         """Returns the modules' layers by their full names, without the wrappers."""
@@ -230,7 +243,7 @@ class Tracked:
                 name: one.grad for name, one in self._unheld().items() if self.by_hand and one.grad is not None
             },
             "pretrained": {one.name: found for one in self.modules if (found := pretrained.describe(one.target))},
-            "structure": self.restructured(),
+            **self._changed_layers(),
             "excused": self.excused,
             "random": rng.capture(),
         }
@@ -299,6 +312,12 @@ class Tracked:
             rng.restore(stored["random"])
         return edits
 
+    def drop_later_buffers(self, stored: Mapping[str, Any]) -> None:
+        """Removes the buffers that training has registered since a checkpoint, for a rollback to it."""
+        for module in self.modules:
+            if (notes := stored["notes"].get(module.name, {})).get("kind") == module.kind:
+                module.drop_later_buffers(stored["tracked"][module.name], notes)
+
     def restore_graph(self, stored: Mapping[str, Any], *, arriving: bool = True) -> Restored:
         found = self.graph.restore(stored.get("graph", {}), arriving=arriving)
         for handler in self.opaque:
@@ -316,6 +335,7 @@ class Tracked:
                 continue
             then, now = stored["tracked"][name], handler.state()
             if isinstance(handler, OptimizerHandler):
+                found += [f"the parameter groups of {name}"] if handler.lacks_groups_of(notes) else []
                 if not handler.has_layout_of(notes):
                     continue
                 then, now = then["state"], now["state"]
@@ -341,7 +361,10 @@ class Tracked:
 
     def mark(self) -> dict[str, Any]:
         """Returns all but the weights: what code between two iterators saw, so that it can see it again."""
-        return self._mark(self.handlers.values()) | {"structure": self.restructured()}
+        return self._mark(self.handlers.values()) | self._changed_layers()
+
+    def _changed_layers(self) -> dict[str, Any]:
+        return {"structure": self.restructured()} | ({"replaced": names} if (names := self.replaced()) else {})
 
     def mark_step(self) -> dict[str, Any]:
         """Copies the `State`s and generators, which a forward pass may change."""

@@ -195,6 +195,7 @@ class LoopDriver:
         session = self.session
         number, self._passes_in_epoch = self._passes_in_epoch, self._passes_in_epoch + 1
         if self.abandoning:
+            session.tracked.observe()  # a group that the head has added, before the tail's schedule changes it
             return
         if session.pending is None:
             session.move(replace(session.position, part=number, batch=0, data=None))
@@ -268,11 +269,11 @@ class LoopDriver:
         """Enters the next outermost loop. Returns False if an earlier attempt completed it."""
         session, state, pending = self.session, self.state, self.session.pending
         number, self._loops_entered = self._loops_entered, self._loops_entered + 1
+        session.tracked.observe(outside_loops=True)
         if pending is not None and number < pending.position.loop:
             if number == pending.position.loop - 1:
                 self._return_to(None)
             return False
-        self.session.tracked.observe(outside_loops=True)
         if pending is None:
             position = session.position if session.position.part is None or continues else session.position.next_epoch()
             session.move(replace(position, loop=number, kind=kind, left_at=None))

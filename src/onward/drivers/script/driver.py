@@ -78,7 +78,7 @@ class ScriptDriver:
             self._begin_training()
 
     def _begin_training(self) -> None:
-        self.session.tracked.observe(outside_loops=True)
+        self.session.tracked.observe()
         self.session.verification.watch_parameters()
         self._steps.prepare()
 

@@ -29,7 +29,7 @@ class ModuleHandler(EditableHandler):
     def __init__(self, name: str, target: nn.Module) -> None:
         super().__init__(name, target)
         self._layers = Layers(name, target)
-        buffers = self._buffers()
+        buffers, self._first_slots = self._buffers(), set(self._layers.buffer_slots)
         self._shapes = {key: buffer.shape for key, (buffer, _) in buffers.items()}
         self._scripted = {key: digests.of(buffer) for key, (buffer, stored) in buffers.items() if not stored}
         """What the script made of each buffer that the state dict leaves out."""
@@ -129,6 +129,16 @@ class ModuleHandler(EditableHandler):
         if not entering:
             self.return_to(notes["flags"], edits)
 
+    def drop_later_buffers(self, state: Any, notes: dict[str, Any]) -> None:
+        known = self._first_slots.union(state, notes["scratch"], notes.get("empty", ()), notes["lazy"])
+        slots = self.layers().buffer_slots
+        live = self.state() if (later := slots.keys() - known) else {}
+        for key in later:
+            owner, field = slots[key]
+            # A hook may store it under another key.
+            if key in live or field in owner._non_persistent_buffers_set or owner._buffers[field] is None:
+                delattr(owner, field)
+
     def _quantized(self) -> list[str]:
         """Returns how the keys of each layer with an 8-bit parameter begin."""
         packed = (key for key, one in self.target.named_parameters() if not is_lazy(one) and one.dtype == torch.int8)
@@ -151,7 +161,7 @@ class ModuleHandler(EditableHandler):
         for key in slots.keys() & notes.get("empty", ()):
             if key not in self._shapes:
                 slots[key][0]._buffers[slots[key][1]] = None
-        keys = [*notes["resized"], *(slots.keys() & state.keys())]
+        keys = [*notes["resized"], *((slots.keys() | self._first_slots) & state.keys())]
         for key, stored in (notes["scratch"] | {key: state[key] for key in keys}).items():
             prefix, _, field = key.rpartition(".")
             owner, scratch = modules.get(prefix), key in notes["scratch"]

@@ -16,13 +16,13 @@ from torch.optim import Optimizer
 
 from onward.state import sharding
 from onward.state.edits import Edit, carry_into_group
-from onward.state.handlers import wrapped_optimizers
+from onward.state.handlers import groups, wrapped_optimizers
 from onward.state.handlers.base import EditableHandler, copy_into, misfit, restore_gradient
+from onward.state.handlers.groups import Group, Members
 from onward.state.serialization import revive
 from onward.state.third_party import Packer, has_code
 from onward.utils import digests, pytree
 
-Group = dict[str, Any]
 _MEMBERSHIP = ("params", "param_names")
 
 
@@ -59,8 +59,12 @@ class OptimizerHandler(EditableHandler):
         self.declared, self._at_entry, self._scripted = {}, set[str](), set[str]()
         self._declared_empty: dict[int, Group] = {}
         """The declared settings of the groups without a parameter, by their place."""
+        self._first: list[Members] = []
+        """The groups as the script has set them up, before its first loop."""
+        self._has_looped = False
         self.declare()
         self._at_entry = self._scripted = set(self.declared)
+        self._note_first_groups()
 
     @property
     def has_hooks(self) -> bool:
@@ -97,6 +101,8 @@ class OptimizerHandler(EditableHandler):
         self.declared = {new_names.get(name, name): settings for name, settings in self.declared.items()}
         self._at_entry = {new_names.get(name, name) for name in self._at_entry}
         self._scripted = {new_names.get(name, name) for name in self._scripted}
+        for one in self._first:
+            one.names[:] = [new_names.get(name, name) for name in one.names]
 
     def _match_loose(self, stored: Mapping[str, tuple[str, str]]) -> None:
         """Gives the loose parameters their stored names: by variable, else by first value, else by their order."""
@@ -126,6 +132,9 @@ class OptimizerHandler(EditableHandler):
     def _members(self, group: Group) -> list[str]:
         return [self._names[id(parameter)] for parameter in group["params"]]
 
+    def _grouping(self) -> list[list[str]]:
+        return list(map(self._members, self.target.param_groups))
+
     def settings(self) -> dict[str, Group]:
         self._name_parameters()
         by_group = [(self._members(group), self._settings_of(group)) for group in self.target.param_groups]
@@ -136,8 +145,8 @@ class OptimizerHandler(EditableHandler):
 
     def declare(self) -> None:
         super().declare()
-        groups = enumerate(self.target.param_groups)
-        self._declared_empty = {number: self._settings_of(group) for number, group in groups if not group["params"]}
+        each = enumerate(self.target.param_groups)
+        self._declared_empty = {number: self._settings_of(group) for number, group in each if not group["params"]}
 
     def declare_as(self, earlier: Any) -> None:
         super().declare_as(earlier)
@@ -149,13 +158,27 @@ class OptimizerHandler(EditableHandler):
 
     def observe(self, *, outside_loops: bool = False) -> None:
         """Takes the settings of groups that the script has added since as declared."""
-        self.declared = self.settings() | self.declared
+        now = self.settings()
+        if now.keys() - self.declared.keys():
+            for group, names, _ in self._first:  # an edit of its settings must reach a group's later members too
+                now |= dict.fromkeys(self._held_in(group), self.declared[names[0]]) if names else {}
+        self.declared = now | self.declared
         if outside_loops:
             self._scripted = set(self.declared)
+            if not self._has_looped:
+                self._note_first_groups()
+            self._has_looped = True
+
+    def _note_first_groups(self) -> None:
+        each = self.target.param_groups
+        self._first = [Members(one, self._members(one), list(one.get("param_names", ()))) for one in each]
+
+    def _held_in(self, group: Group) -> list[str]:
+        return self._members(group) if any(group is one for one in self.target.param_groups) else []
 
     def mark(self) -> Any:
         self.observe()
-        groups = [
+        each: list[Group] = [
             {
                 "members": (members := self._members(group)),
                 "settings": self._settings_of(group),
@@ -164,17 +187,26 @@ class OptimizerHandler(EditableHandler):
             }
             for number, group in enumerate(self.target.param_groups)
         ]
-        return {"groups": groups, "added": sorted(self.declared.keys() - self._at_entry)}
+        mark: dict[str, Any] = {"groups": each, "added": sorted(self.declared.keys() - self._at_entry)}
+        if [one.names for one in self._first] != [one["members"] for one in each]:
+            origins = {id(one.group): number for number, one in enumerate(self._first)}
+            mark["first"] = [list(one.names) for one in self._first]
+            mark["origins"] = [origins.get(id(one)) for one in self.target.param_groups]
+        return mark
 
     def state(self) -> Any:
         self._name_parameters()
-        return self._packer.pack(wrapped_optimizers.own_part(self.target).state_dict())
+        with groups.without_idle_states(own := wrapped_optimizers.own_part(self.target)):
+            return self._packer.pack(own.state_dict())
 
     def notes(self) -> dict[str, Any]:
         mark = self.mark()
         needed = not self.spent or self.keeps_gradients is not False
         held = [name for group in mark["groups"] for name in group["members"]] if needed else []
+        idle = {self._names.get(id(key)): one for key, one in groups.idle_states(self.stepped).items()}
+        idle = {name: groups.with_devices(self._packer.pack(one)) for name, one in idle.items() if name}
         return {
+            **({"idle": idle} if idle else {}),
             "mark": mark,
             "class": type(self.target).__name__,
             "gradients": {name: grad for name in held if (grad := self._parameters[name].grad) is not None},
@@ -198,11 +230,19 @@ class OptimizerHandler(EditableHandler):
         """Tells whether its state dict is torch's own, and numbers the parameters as the stored one does."""
         members = [group["members"] for group in notes["mark"]["groups"]]
         same = notes["class"] == type(self.target).__name__ and wrapped_optimizers.is_stock(self.target)
-        return same and members == list(map(self._members, self.target.param_groups))
+        return same and members == self._grouping()
+
+    def lacks_groups_of(self, notes: dict[str, Any]) -> bool:
+        """Tells whether a restore has failed to make a change of the groups that training had made."""
+        mark, now = notes["mark"], self._grouping()
+        if (stored := [group["members"] for group in mark["groups"]]) == now or "first" not in mark:
+            return False
+        missing = set(itertools.chain(*stored)).difference(*now).intersection(mark["added"])
+        return bool(missing) or _is_regrouped(mark)
 
     def declared_in(self, notes: dict[str, Any]) -> Any:
-        groups = [group for group in notes["mark"]["groups"] if group["declared"]]
-        then = {name: revive(group["declared"]) for group in groups for name in group["members"]}
+        known = [group for group in notes["mark"]["groups"] if group["declared"]]
+        then = {name: revive(group["declared"]) for group in known for name in group["members"]}
         return {name: then.get(name, declared) for name, declared in self.declared.items()}
 
     def return_to(self, mark: Any, edits: list[Edit], *, entering: bool = False) -> None:
@@ -210,8 +250,10 @@ class OptimizerHandler(EditableHandler):
         stored_groups = mark["groups"]
         home = {name: number for number, group in enumerate(stored_groups) for name in group["members"]}
         if not entering:
-            self._drop_later_members(home)
-            self._add_members(stored_groups, set(mark["added"]))
+            self._regroup(mark, home)
+        elif "first" in mark and (_is_regrouped(mark) or not set().union(*mark["first"]) <= self._parameters.keys()):
+            self.order = list(range(len(self.target.param_groups)))
+            return  # until the groups are as stored, their other settings would pass for edits
         self.order = []
         for number, group in enumerate(self.target.param_groups):
             member = next((name for name in self._members(group) if name in home), None)
@@ -230,6 +272,39 @@ class OptimizerHandler(EditableHandler):
                 else:
                     group[key] = value
 
+    def _regroup(self, mark: Any, home: dict[str, int]) -> None:
+        """Makes the groups as they were. If the script now sets up others, only additions can be made or undone."""
+        first, stored = [one.names for one in self._first], [group["members"] for group in mark["groups"]]
+        is_edited = mark.get("first", stored) != first or not self._scripted <= self._at_entry.union(mark["added"])
+        if is_edited or not home.keys() <= self._parameters.keys():
+            if not groups.only_grew(first, self._grouping()) and set().union(*first) <= self._parameters.keys():
+                groups.arrange(self.target, self._first, self._parameters)
+            self._drop_later_members(home)
+            self._add_members(mark["groups"], set(mark["added"]))
+            return
+        if stored != self._grouping():
+            origins = mark.get("origins", range(len(stored)))
+            wanted = list(map(self._group_like, mark["groups"], origins))
+            groups.arrange(self.target, wanted, self._parameters)
+        self.declared = {name: one for name, one in self.declared.items() if name in home or name in self._scripted}
+
+    def _group_like(self, stored: Group, origin: int | None) -> Members:
+        """Finds or makes the group for a stored one, which was number `origin` of those that were set up."""
+        names, declared = stored["members"], stored["declared"]
+        if origin is not None:
+            group, first, _ = self._first[origin]
+            declared = self.declared[first[0]] if first else declared
+        else:
+            taken = {id(one.group) for one in self._first}
+            later = [one for one in self.target.param_groups if id(one) not in taken and self._members(one) == names]
+            group = later[0] if later and names else self._new_group(stored)
+        self.declared = dict.fromkeys(names, declared) | self.declared
+        return Members(group, names, stored["param_names"])
+
+    def _new_group(self, stored: Group) -> Group:
+        self._forgive_adding_again()
+        return {**self._packer.unpack(revive(stored["settings"]), self.target.defaults), "params": []}
+
     def _drop_later_members(self, stored: dict[str, int]) -> None:
         """Removes the parameters that were added after the checkpoint, since the loop will add them again."""
         late = self.declared.keys() - stored.keys() - self._scripted
@@ -245,18 +320,16 @@ class OptimizerHandler(EditableHandler):
 
     def _add_members(self, stored_groups: list[Group], added_mid_run: set[str]) -> None:
         """Adds the parameters that an earlier epoch's head unfroze, since that does not run again."""
+        unheld = added_mid_run.difference(*self._grouping())
         for stored in stored_groups:
-            missing = [n for n in stored["members"] if n in added_mid_run and n not in self.declared]
+            missing = [name for name in stored["members"] if name in unheld]
             missing = [name for name in missing if name in self._parameters]
             if not missing:
                 continue
             members = set(stored["members"])
             group = next((g for g in self.target.param_groups if members.intersection(self._members(g))), None)
             if group is None:
-                defaults = self.target.defaults
-                group = {**self._packer.unpack(revive(stored["settings"]), defaults), "params": []}
-                self.target.param_groups.append(group)
-                self._forgive_adding_again()
+                self.target.param_groups.append(group := self._new_group(stored))
             declared = self.declared[self._members(group)[0]] if group["params"] else stored["declared"]
             group["params"].extend(self._parameters[name] for name in missing)
             if stored["param_names"]:
@@ -288,6 +361,9 @@ class OptimizerHandler(EditableHandler):
                     self.loose[name].copy_(sharding.laid_out_like(stored, self.loose[name]))
         captured = self._state_that_a_graph_may_use()
         self._load(state, notes)
+        for name, idle in notes.get("idle", {}).items():
+            if (one := self._parameters.get(name)) is not None and name not in notes["reshaped"]:
+                self.stepped.state[one] = self._packer.unpack(groups.placed(idle, one), None)
         for parameter, earlier in captured.items():
             loaded = self.stepped.state.get(parameter, {})
             loaded.update({key: one for key, one in earlier.items() if copy_into(one, loaded.get(key))})
@@ -310,10 +386,7 @@ class OptimizerHandler(EditableHandler):
     def _load(self, state: Any, notes: dict[str, Any]) -> None:
         optimizer, stock = self.target, wrapped_optimizers.is_stock(self.target)
         stored_members = [group["members"] for group in notes["mark"]["groups"]]
-        unfit, same_order = (
-            notes.get("reshaped", ()),
-            stored_members == list(map(self._members, optimizer.param_groups)),
-        )
+        unfit, same_order = notes.get("reshaped", ()), stored_members == self._grouping()
         by_name = _states_by_name(state, stored_members) if not notes.get("partitions") else None
         with wrapped_optimizers.keeping_identities(optimizer, self.declared.values()):
             if stock:
@@ -328,12 +401,13 @@ class OptimizerHandler(EditableHandler):
 
     def _load_own(self, state: Any, *, copy: bool) -> None:
         """Loads a state dict. Without `copy` the optimizer gets views of the checkpoint's file, to be replaced."""
-        live = self.target.state_dict() if has_code(state) else None
+        with groups.without_idle_states(self.target):
+            live = self.target.state_dict() if has_code(state) else None
         self.target.load_state_dict(self._packer.unpack(revive(state) if copy else state, live))
 
     def _rearranged(self, state: Any, by_name: dict[str, Any], members: list[list[str]]) -> Any:
         """Returns a state in torch's layout, for the groups that the optimizer has now."""
-        states, groups = {key: one for key, one in state["state"].items() if not isinstance(key, int)}, []
+        states, arranged = {key: one for key, one in state["state"].items() if not isinstance(key, int)}, []
         count = itertools.count()
         for group, number in zip(self.target.param_groups, self.order, strict=True):
             indices = [next(count) for _ in group["params"]]
@@ -342,11 +416,11 @@ class OptimizerHandler(EditableHandler):
             if known:  # what training has added since, such as a count of steps, goes
                 declared = self.declared[self._members(group)[0]]
                 settings = {key: settings[key] for key in settings if key in declared} | state["param_groups"][number]
-            groups.append(settings | {key: group[key] for key in group.keys() & _MEMBERSHIP} | {"params": indices})
+            arranged.append(settings | {key: group[key] for key in group.keys() & _MEMBERSHIP} | {"params": indices})
             for index, parameter, name in zip(indices, group["params"], self._members(group), strict=True):
                 if name in by_name:
                     states[index] = wrapped_optimizers.laid_out(by_name[name], parameter)
-        return {**state, "state": states, "param_groups": groups}
+        return {**state, "state": states, "param_groups": arranged}
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
         for name, parameter in self.loose.items():
@@ -362,6 +436,11 @@ class OptimizerHandler(EditableHandler):
             self._hook.remove()
         vars(self.target).pop("add_param_group", None)
         super().close()
+
+
+def _is_regrouped(mark: Any) -> bool:
+    """Tells whether training had done more to the groups than add parameters."""
+    return not groups.only_grew(mark["first"], [group["members"] for group in mark["groups"]])
 
 
 def _is_number(value: Any) -> bool:

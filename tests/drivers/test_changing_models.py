@@ -1,0 +1,197 @@
+"""A loop that changes its optimizer's groups, or rewires its model, has the bits of plain PyTorch through any fault."""
+
+import random
+from contextlib import suppress
+
+import pytest
+import torch
+from loops import Script
+from torch import nn
+from training import Crash, assert_equal, assert_exact, crashed, events, fixed_batches, status
+
+import onward
+
+STEPS = 12
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.dropout = nn.Sequential(*(nn.Linear(6, 6) for _ in range(4))), nn.Dropout(0.1)
+        self.register_buffer("shift", torch.ones(6))
+
+    def forward(self, batch):
+        hidden = self.dropout(self.blocks(batch))
+        for buffer in self.buffers():
+            hidden = hidden + buffer.add_(0.1)
+        return hidden.square().mean()
+
+
+def train(directory, change, *, at_head=False, crash=None, nan=None, spoil=None, loops=1, edit=lambda groups: groups):
+    """`change` gets the model, the optimizer and the step. With no directory, this is plain PyTorch."""
+    onward.seed(0)
+    model, batches, trouble = Network(), fixed_batches(3), onward.ignore({"nan": nan, "spoil": spoil})
+    groups = [{"params": list(model.blocks[n].parameters()), "lr": rate} for n, rate in ((0, 0.01), (1, 0.03))]
+    optimizer = torch.optim.Adam(edit(groups))
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+    def loss(batch):
+        if trouble["spoil"] == run.position.step:
+            trouble["spoil"], model.blocks[0].weight.data[0] = None, torch.nan
+        if trouble["nan"] == run.position.step:
+            trouble["nan"] = None
+            return model(batch) * torch.nan
+        return model(batch)
+
+    if directory is None:
+        for step, batch in enumerate(batches * 4):
+            change(model, optimizer, step) if at_head and step % 3 == 0 else None
+            optimizer.zero_grad()
+            model(batch).backward()
+            held = [one for group in optimizer.param_groups for one in group["params"]]
+            nn.utils.clip_grad_norm_([one for one in model.parameters() if one in set(held)] + loose(model, held), 0.5)
+            optimizer.step()
+            None if at_head else change(model, optimizer, step)
+            schedule.step() if step % 3 == 2 else None
+        return model.state_dict()
+    with onward.Run(directory, {"model": model, "optimizer": optimizer, "schedule": schedule}, every=1, keep=9) as run:
+        for loop in range(1, loops + 1):
+            for epoch in run.epochs(4 * loop // loops):
+                change(model, optimizer, 3 * epoch) if at_head else None
+                for batch in run.batches(batches):
+                    if run.position.step == crash:
+                        raise Crash
+                    run.step(loss, batch, clip=0.5)
+                    None if at_head else change(model, optimizer, run.position.step)
+                schedule.step()
+    return model.state_dict()
+
+
+def loose(model, held):
+    return [one for one in held if one not in set(model.parameters())]
+
+
+def regrouping(seed):
+    def change(model, optimizer, step):
+        draw, groups = random.Random(100 * seed + step), optimizer.param_groups
+        held = {one for group in groups for one in group["params"]}
+        free, group = [one for one in model.parameters() if one not in held], draw.choice(groups)
+        match draw.choice(["swap", "add", "grow", "drop", "move", "pop", "reverse", "forget", "nothing"]):
+            case "swap" if len(free) >= len(group["params"]):
+                group["params"] = draw.sample(free, len(group["params"]))
+            case "add" if free:
+                optimizer.add_param_group({"params": draw.choice(free), "lr": 0.02, "betas": (0.5, 0.9)})
+            case "grow" if free:
+                group["params"].append(draw.choice(free))
+            case "drop" if len(group["params"]) > 1:
+                group["params"].pop(0)
+            case "move" if len(group["params"]) > 1:
+                draw.choice(groups)["params"].insert(0, group["params"].pop(0))
+            case "pop" if len(groups) > 2:
+                groups.pop(draw.randrange(len(groups)))
+            case "reverse":
+                groups.reverse()
+            case "forget":
+                optimizer.state.clear()
+
+    return change
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=pytest.mark.slow if n > 3 else ()) for n in range(24)])
+def test_any_changes_of_the_groups_come_back_at_a_resume_and_go_at_a_rollback(tmp_path, seed):
+    change, options = regrouping(seed), {"at_head": seed % 4 == 3, "loops": (1, 2, 4)[seed % 3]}
+    plain = train(None, change, **options)
+    assert_equal(train(tmp_path / "faults", change, nan=4, spoil=7, **options), plain)
+    assert events(tmp_path / "faults", "rolled_back")
+    for step in range(1 + seed % 2, STEPS, 2):
+        crashed(train, tmp_path / "run", change, crash=step, **options)
+    assert_equal(train(tmp_path / "run", change, **options), plain)
+    assert_exact(tmp_path / "faults")
+    assert_exact(tmp_path / "run")
+
+
+def at(step, function):
+    return lambda model, optimizer, now: function(model, optimizer) if now == step else None
+
+
+def swap_block(model, optimizer):
+    optimizer.param_groups[0]["params"] = list(model.blocks[2].parameters())
+
+
+def test_an_edited_rate_reaches_a_group_whose_parameters_were_swapped(tmp_path):
+    crashed(train, tmp_path, at(2, swap_block), crash=5)
+    before = onward.load(tmp_path)["model"]
+    after = train(tmp_path, at(2, swap_block), edit=lambda groups: [groups[0] | {"lr": 0.0}, groups[1]])
+    assert torch.equal(after["blocks.2.weight"], before["blocks.2.weight"])
+    assert not torch.equal(after["blocks.1.weight"], before["blocks.1.weight"])
+
+
+def test_a_swap_that_an_edited_script_cannot_take_over_is_named(tmp_path):
+    crashed(train, tmp_path, at(2, swap_block), crash=5)
+    train(tmp_path, at(2, swap_block), edit=lambda groups: groups[::-1])
+    assert "the parameter groups of optimizer" in str(status(tmp_path)["inexact"])
+
+
+def exchange_layers(model, _):
+    model.blocks[0], model.blocks[2] = model.blocks[2], model.blocks[0]
+
+
+def tie(model, _):
+    model.blocks[3].weight = model.blocks[0].weight
+
+
+def new_layer_beside_the_old(model, optimizer):
+    model.blocks[1] = nn.Linear(6, 6)
+    optimizer.add_param_group({"params": model.blocks[1].parameters(), "lr": 0.002})
+
+
+@pytest.mark.parametrize("rewire", [exchange_layers, tie, new_layer_beside_the_old])
+def test_rewiring_is_done_again_at_an_epochs_head_and_named_in_a_step(tmp_path, rewire):
+    for step in (4, 8):
+        crashed(train, tmp_path / "head", at(3, rewire), at_head=True, crash=step)
+    assert_equal(train(tmp_path / "head", at(3, rewire), at_head=True), train(None, at(3, rewire), at_head=True))
+    assert not status(tmp_path / "head")["inexact"]
+    crashed(train, tmp_path / "step", at(3, rewire), crash=8)
+    train(tmp_path / "step", at(3, rewire))
+    assert "had changed the layers or hooks of model.blocks" in str(status(tmp_path / "step")["inexact"])
+
+
+def new_dropout(model, _):
+    model.dropout = nn.Dropout(0.5)
+
+
+def new_buffer(model, _):
+    model.register_buffer("later", torch.ones(6))
+
+
+def rename_buffer(model, optimizer):
+    del model.shift
+    new_buffer(model, optimizer)
+
+
+@pytest.mark.parametrize("change", [new_dropout, new_buffer, rename_buffer, exchange_layers, tie])
+def test_a_rollback_takes_a_change_back_or_asks_for_a_new_process(tmp_path, change):
+    def spoiling(model, optimizer, step):
+        at(4, change)(model, optimizer, step)
+        if step == 4 and not events(tmp_path, "rolled_back"):
+            model.blocks[0].weight.data[0] = torch.nan
+
+    with suppress(onward.Halt):
+        train(tmp_path, spoiling, nan=6)
+    assert (status(tmp_path)["state"] == "finished") == (change in (new_buffer, rename_buffer))
+    found = onward.load(tmp_path)["model"] if status(tmp_path)["state"] == "finished" else train(tmp_path, spoiling)
+    assert_equal(dict(found), dict(train(None, at(4, change))))
+
+
+@pytest.mark.usefixtures("in_tmp_path")
+def test_an_unedited_loop_that_trains_its_blocks_in_turn_resumes(scripts):
+    text = """
+        model = network()
+        optimizer = torch.optim.Adam(model[0].parameters(), 0.01)
+        for step in range(16):
+            if step % 3 == 2:
+                optimizer.param_groups[0]["params"] = list(model[(4, 1, 0)[step // 3 % 3]].parameters())
+            update(model, optimizer, (torch.randn(4, 4), torch.randn(4)))
+        report(model)
+    """
+    Script(scripts, text).assert_resumes()
