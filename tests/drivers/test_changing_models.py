@@ -19,6 +19,7 @@ class Network(nn.Module):
         super().__init__()
         self.blocks, self.dropout = nn.Sequential(*(nn.Linear(6, 6) for _ in range(4))), nn.Dropout(0.1)
         self.register_buffer("shift", torch.ones(6))
+        self.blocks[3].register_forward_hook(lambda _, __, output: 0.9 * output)
 
     def forward(self, batch):
         hidden = self.dropout(self.blocks(batch))
@@ -145,7 +146,31 @@ def new_layer_beside_the_old(model, optimizer):
     optimizer.add_param_group({"params": model.blocks[1].parameters(), "lr": 0.002})
 
 
-@pytest.mark.parametrize("rewire", [exchange_layers, tie, new_layer_beside_the_old])
+def reorder(model, _):
+    model.blocks._modules["0"] = model.blocks._modules.pop("0")
+
+
+def exchange_hook(model, _):
+    model.blocks[3]._forward_hooks.clear()
+    model.blocks[3].register_forward_hook(lambda _, __, output: 0.5 * output)
+
+
+def hook_on_a_gradient(model, _):
+    model.blocks[0].weight.register_post_accumulate_grad_hook(lambda one: setattr(one, "grad", -one.grad))
+
+
+def wrap_step(model, optimizer):
+    def step():
+        inner()
+        model.blocks[0].bias.data.mul_(0.9)
+
+    inner, optimizer.step = optimizer.step, step
+
+
+@pytest.mark.filterwarnings("ignore:.*optimizer.step")
+@pytest.mark.parametrize(
+    "rewire", [exchange_layers, tie, new_layer_beside_the_old, reorder, exchange_hook, hook_on_a_gradient, wrap_step]
+)
 def test_rewiring_is_done_again_at_an_epochs_head_and_named_in_a_step(tmp_path, rewire):
     for step in (4, 8):
         crashed(train, tmp_path / "head", at(3, rewire), at_head=True, crash=step)
@@ -153,7 +178,24 @@ def test_rewiring_is_done_again_at_an_epochs_head_and_named_in_a_step(tmp_path, 
     assert not status(tmp_path / "head")["inexact"]
     crashed(train, tmp_path / "step", at(3, rewire), crash=8)
     train(tmp_path / "step", at(3, rewire))
-    assert "had changed the layers or hooks of model.blocks" in str(status(tmp_path / "step")["inexact"])
+    assert "had changed the layers or hooks of" in str(status(tmp_path / "step")["inexact"])
+
+
+def share_memory(model, _):
+    model.blocks[2].weight.data = model.blocks[0].weight.data
+
+
+def transpose_memory(model, _):
+    model.blocks[0].weight.data = model.blocks[0].weight.data.t().contiguous().t()
+
+
+@pytest.mark.parametrize("change", [share_memory, transpose_memory])
+def test_how_weights_lie_in_memory_comes_back(tmp_path, change):
+    crashed(train, tmp_path, at(3, change), crash=8)
+    resumed, plain = train(tmp_path, at(3, change)), train(None, at(3, change))
+    assert_equal(resumed, plain)
+    assert [one.stride() for one in resumed.values()] == [one.stride() for one in plain.values()]
+    assert_exact(tmp_path)
 
 
 def new_dropout(model, _):
@@ -169,7 +211,10 @@ def rename_buffer(model, optimizer):
     new_buffer(model, optimizer)
 
 
-@pytest.mark.parametrize("change", [new_dropout, new_buffer, rename_buffer, exchange_layers, tie])
+UNDONE = (new_buffer, rename_buffer, share_memory, transpose_memory)
+
+
+@pytest.mark.parametrize("change", [*UNDONE, new_dropout, exchange_layers, tie, exchange_hook])
 def test_a_rollback_takes_a_change_back_or_asks_for_a_new_process(tmp_path, change):
     def spoiling(model, optimizer, step):
         at(4, change)(model, optimizer, step)
@@ -178,7 +223,7 @@ def test_a_rollback_takes_a_change_back_or_asks_for_a_new_process(tmp_path, chan
 
     with suppress(onward.Halt):
         train(tmp_path, spoiling, nan=6)
-    assert (status(tmp_path)["state"] == "finished") == (change in (new_buffer, rename_buffer))
+    assert (status(tmp_path)["state"] == "finished") == (change in UNDONE)
     found = onward.load(tmp_path)["model"] if status(tmp_path)["state"] == "finished" else train(tmp_path, spoiling)
     assert_equal(dict(found), dict(train(None, at(4, change))))
 

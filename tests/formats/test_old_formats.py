@@ -51,7 +51,7 @@ def test_a_stored_run_resumes(tmp_path, folder):
     assert status(tmp_path / "run")["metrics"] == status(tmp_path / "calm")["metrics"]
 
 
-OPTIONAL = {"/tree/object/run/object/came_trained"}
+OPTIONAL = {"/tree/object/run/object/came_trained", "/tree/object/layouts", "/tree/object/layouts/object"}
 """A release of this format may leave these out, as the stored folder does, and loses nothing by ignoring them."""
 
 

@@ -36,6 +36,7 @@ from onward.state.handlers.first_layers import FirstLayers
 from onward.state.handlers.module import ModuleHandler
 from onward.state.handlers.optimizer import OptimizerHandler
 from onward.state.handlers.scheduler import SchedulerHandler, inner_scheduler, is_scheduler
+from onward.state.layouts import Layouts
 from onward.state.roots import Role, parts_of
 from onward.utils import pytree
 
@@ -122,7 +123,7 @@ class Tracked:
         self._note_first_layers()
 
     def _note_first_layers(self) -> None:
-        self._first_layers = FirstLayers(self.modules)
+        self._first_layers, self._layouts = FirstLayers(self.modules, self.optimizers), Layouts(self.modules)
         self._first_structure: dict[str, str] = {}
         self._first_structure = self.structure()
 
@@ -208,12 +209,12 @@ class Tracked:
     def structure(self) -> dict[str, str]:
         """Returns what no checkpoint can put back: each layer's class, shapes and hooks, and each optimizer's hooks."""
         found = {key: layer for module in self.modules for key, layer in module.layers().structure().items()}
-        for key, change in self._first_layers.rewired(self.modules, self._held).items():
-            if found[key] == self._first_structure.get(key):
-                found[key] += change
         for one in self.optimizers:
             tables = (vars(one.target).get(f"_optimizer_step_{when}_hooks", ()) for when in ("pre", "post"))
             found[one.name] = f"{sum(map(len, tables))} hooks"
+        for key, change in self._first_layers.changes(self._held).items():
+            if found[key] == self._first_structure.get(key):
+                found[key] += change
         return found
 
     def restructured(self) -> dict[str, str | None]:
@@ -244,6 +245,7 @@ class Tracked:
             },
             "pretrained": {one.name: found for one in self.modules if (found := pretrained.describe(one.target))},
             **self._changed_layers(),
+            "layouts": self._layouts.changes(),
             "excused": self.excused,
             "random": rng.capture(),
         }
@@ -298,12 +300,16 @@ class Tracked:
     def restore(self, stored: Mapping[str, Any], *, entering: bool = False) -> list[Edit]:
         """Loads the state dicts. Unless the script is only `entering` the run, `restore_graph` must follow."""
         edits: list[Edit] = []
-        reshaped = self._reshaped(stored)
+        reshaped, layouts = self._reshaped(stored), None if entering else stored.get("layouts")
+        if layouts is not None:
+            self._layouts.restore(layouts)
         facts = {"reshaped": reshaped, "restructured": bool(stored.get("structure"))}
         for name, handler in self.handlers.items():
             notes = stored["notes"].get(name, {})
             if notes.get("kind") == handler.kind and (entering or handler not in self.opaque):
                 handler.restore(stored["tracked"][name], notes | facts, edits, entering=entering)
+        if layouts:
+            self._layouts.restore(layouts)  # loading may have made a buffer
         for name, parameter in self._unheld().items():
             restore_gradient(parameter, None if name in reshaped else stored.get("gradients", {}).get(name))
         torch.clear_autocast_cache()  # it holds casts of the weights that were just replaced

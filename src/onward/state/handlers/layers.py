@@ -17,7 +17,8 @@ from onward.state.handlers.wrappers import plain_key
 _tables_of = operator.attrgetter("_modules", "_parameters", "_buffers")
 _hooks_of = operator.attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 _values_of = operator.methodcaller("values")
-_shape_of, _gradient_hooks_of = operator.attrgetter("shape"), operator.attrgetter("_backward_hooks")
+_shape_of = operator.attrgetter("shape")
+_gradient_hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Layers:
@@ -35,6 +36,7 @@ class Layers:
         usual = _is_torchs(root, "named_parameters") and all(_is_torchs(one, "named_modules") for one in self._layers)
         self._tables = self._read_tables() if usual else None
         self._structure: tuple[list[Any] | None, dict[str, str]] = None, {}
+        self._code: dict[str, list[Any]] = {}
 
     @cached_property
     def parameters(self) -> Mapping[str, nn.Parameter]:
@@ -62,12 +64,18 @@ class Layers:
         facts = None if any(map(is_lazy, self._held)) else self._read_structure()
         if facts is None or facts != self._structure[0]:
             self._structure = facts, {name: _describe(layer) for name, layer in self.named}
+            self._code = {name: _code_in(layer) for name, layer in self.named}
         return self._structure[1]
 
+    def code(self) -> Mapping[str, list[Any]]:
+        """Returns the order of each layer's own layers, and the code of its hooks."""
+        self.structure()
+        return self._code
+
     def _read_structure(self) -> list[Any]:
-        """Returns all that `_describe` goes by."""
-        hooks = map(len, chain.from_iterable(map(_hooks_of, self._layers)))
-        on_gradients = [len(one or ()) for one in map(_gradient_hooks_of, self._held)]
+        """Returns all that `_describe` and `_code_in` go by. No two hooks have the same key."""
+        hooks = chain.from_iterable(chain.from_iterable(map(_hooks_of, self._layers)))
+        on_gradients = chain.from_iterable(filter(None, chain.from_iterable(map(_gradient_hooks_of, self._held))))
         return [*map(type, self._layers), *hooks, *map(_shape_of, self._held), *on_gradients]
 
 
@@ -75,6 +83,18 @@ def _is_torchs(layer: nn.Module, method: str) -> bool:
     """Tells whether that method goes by nothing but the layer's three tables."""
     own = getattr(getattr(layer, method), "__func__", None)
     return own is getattr(nn.Module, method) and not isinstance(layer, torch.jit.ScriptModule)
+
+
+def code_of(hook: Any) -> Any:
+    return getattr(hook, "__code__", None) or type(hook).__name__
+
+
+def _code_in(layer: nn.Module) -> list[Any]:
+    parameters = [one for _, one in layer._parameters.items() if one is not None]
+    if isinstance(layer, nn.modules.lazy.LazyModuleMixin) or any(map(is_lazy, parameters)):
+        return []
+    tables = filter(None, [*_hooks_of(layer), *chain.from_iterable(map(_gradient_hooks_of, parameters))])
+    return [*layer._modules.keys(), *(code_of(hook) for table in tables for hook in table.values())]
 
 
 def _describe(layer: nn.Module) -> str:
