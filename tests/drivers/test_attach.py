@@ -84,7 +84,7 @@ def _tracked_steps(tracker):
     """Returns the steps of the loss in the one run that the tracker has."""
     if tracker == "mlflow":
         (file,) = [one for one in Path("tracker").glob("*/*/metrics/*") if one.name in ("loss", "loss_step")]
-        return [int(line.split()[2]) for line in file.read_text().splitlines()]
+        return sorted(int(line.split()[2]) for line in file.read_text().splitlines())  # several threads write it
     from wandb.proto.wandb_internal_pb2 import Record
 
     files, steps = sorted(Path("tracker").glob("wandb/offline-run-*/*.wandb")), []
