@@ -67,9 +67,10 @@ def stepping(directory, stop, *, by_hand, rate=0.01, shift=0.0, factor=1.0, deca
     """Its arguments stand for anything that a resume fails to bring back."""
     model = small_model()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    rounding = onward.ignore(random.Random(stop or 0))  # other draws in each attempt
 
     def loss_fn(batch):
-        return factor * model(batch * (1 + noise * random.SystemRandom().gauss(0, 1))).square().mean()
+        return factor * model(batch * (1 + noise * rounding.uniform(-1, 1))).square().mean()
 
     with onward.Run(directory, {"model": model, "optimizer": optimizer}, every=4) as run:
         for batch in run.steps(lambda step: torch.randn(4, 6) + shift * (step > 4), 30):
