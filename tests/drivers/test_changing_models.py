@@ -240,3 +240,67 @@ def test_an_unedited_loop_that_trains_its_blocks_in_turn_resumes(scripts):
         report(model)
     """
     Script(scripts, text).assert_resumes()
+
+
+def in_two_stages(directory, between, *, first=None, rate=0.1, order=1, crash=None):
+    """`between` and `first` get the model and the optimizer before the second loop and the first."""
+    onward.seed(0)
+    model, batches = Network(), fixed_batches(3)
+    optimizer = torch.optim.SGD([{"params": model.blocks[n].parameters()} for n in (0, 1)][::order], rate)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    with onward.Run(directory, {"model": model, "optimizer": optimizer, "schedule": schedule}, every=1) as run:
+        for epochs, prepare in ((2, first), (5, between)):
+            prepare and prepare(model, optimizer)
+            for _ in run.epochs(epochs):
+                for batch in run.batches(batches):
+                    if run.position.step == crash:
+                        raise Crash
+                    run.step(model, batch)
+                schedule.step()
+    return [one["message"] for one in events(directory, "notice")]
+
+
+def rate_of(rate):
+    return lambda _, optimizer: optimizer.param_groups[0].update(lr=rate)
+
+
+def halve(_, optimizer):
+    for group in optimizer.param_groups:
+        group["lr"] /= 2
+
+
+def drop_a_group(_, optimizer):
+    del optimizer.param_groups[1]
+
+
+def freeze(model, _):
+    model.blocks[1].requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "said"),
+    [
+        (rate_of(0.02), rate_of(0.05), "blocks.0.bias now begins as 0.05 (it was 0.02), and goes on from 0.018"),
+        (rate_of(0.02), None, "now begins as 0.081 (it was 0.02)"),
+        (None, drop_a_group, "which parameters optimizer has"),
+        (drop_a_group, None, "which parameters optimizer has"),
+        (None, freeze, "which parameters of model are frozen"),
+        (freeze, None, "which parameters of model are frozen"),
+    ],
+)
+def test_an_edit_between_two_loops_is_not_overridden_in_silence(tmp_path, before, after, said):
+    crashed(in_two_stages, tmp_path, before, crash=10)
+    assert said in "".join(in_two_stages(tmp_path, after))
+
+
+def test_an_edit_before_the_first_loop_is_not_overridden_in_silence(tmp_path):
+    crashed(in_two_stages, tmp_path, None, first=rate_of(0.02), crash=4)
+    assert "begins as 0.05 (it was 0.02)" in "".join(in_two_stages(tmp_path, None, first=rate_of(0.05)))
+
+
+@pytest.mark.parametrize("crash", [4, 10])
+@pytest.mark.parametrize("edit", [{}, {"rate": 0.2}, {"order": -1}])
+@pytest.mark.parametrize("between", [None, halve, freeze])
+def test_code_between_two_loops_that_is_as_it_was_is_taken_for_no_edit(tmp_path, between, edit, crash):
+    crashed(in_two_stages, tmp_path, between, crash=crash)
+    assert not in_two_stages(tmp_path, between, **edit)

@@ -51,8 +51,8 @@ def test_a_stored_run_resumes(tmp_path, folder):
     assert status(tmp_path / "run")["metrics"] == status(tmp_path / "calm")["metrics"]
 
 
-OPTIONAL = {"/tree/object/run/object/came_trained", "/tree/object/layouts", "/tree/object/layouts/object"}
-"""A release of this format may leave these out, as the stored folder does, and loses nothing by ignoring them."""
+OPTIONAL = ("/tree/object/run/object/came_trained", "/tree/object/run/object/began", "/tree/object/layouts")
+"""A release of this format may leave these out, as the stored folder does. One that ignores them misreads nothing else."""
 
 
 def _keys(value, path=""):
@@ -67,7 +67,7 @@ def test_the_keys_that_are_written_are_those_of_the_stored_folder(tmp_path, name
     written, stored = (
         next(folder.glob(name)).read_text() for folder in (tmp_path, FOLDERS / str(checkpoint_index.FORMAT))
     )
-    assert _keys(json.loads(written)) - OPTIONAL == _keys(json.loads(stored))
+    assert {key for key in _keys(json.loads(written)) if not key.startswith(OPTIONAL)} == _keys(json.loads(stored))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from typing import Any
 
 from onward.utils.pytree import same
 
+RATES = ("lr", "initial_lr")
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -52,13 +54,12 @@ def carry_into_group(
     before: dict[str, Any], now: dict[str, Any], stored: dict[str, Any], edits: list[Edit], path: str
 ) -> dict[str, Any]:
     """Does as `carry` for an optimizer's group, where a new learning rate scales the schedule."""
-    rates = ("lr", "initial_lr")
-    merged: dict[str, Any] = carry({k: v for k, v in before.items() if k not in rates}, now, stored, edits, path)
+    merged: dict[str, Any] = carry({k: v for k, v in before.items() if k not in RATES}, now, stored, edits, path)
     base = "initial_lr" if "initial_lr" in before and "initial_lr" in now else "lr"
     old, new = before.get(base), now.get(base)
     if not same(old, new):
         edits.append(Edit(f"{path}.lr", old, new))
-        for key in merged.keys() & rates:
+        for key in merged.keys() & RATES:
             merged[key] = merged[key] * (new / old) if old and new and merged[key] not in (old, None) else new
     return merged
 

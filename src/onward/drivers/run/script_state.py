@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from onward.checkpoint.loading import LoadedCheckpoint
+from onward.drivers.run import loop_settings
 from onward.errors import UsageError
 from onward.session.origin import Origin
 from onward.session.resources import Resources
@@ -35,6 +36,8 @@ class LoopState(Schema):
     loader_memory: dict[str, Any] = stored_as("memory")
     opening: dict[str, Any] = stored_as("opening")
     """The states of the tracked samplers and streams as the pass began."""
+    began: Mapping[str, Any] | None = stored_as("began", None)
+    """The `loop_settings` with which this loop began."""
 
     @classmethod
     def of(cls, stored: LoadedCheckpoint) -> LoopState:
@@ -61,6 +64,9 @@ class ScriptState(TrainingState):
         self._at_entry: Census | None = self._graph.survey(TENSORS)
         self._from_a_loop: set[int] = set()
         """The sources that the script had as it left its last loop. A resume does not make those again."""
+        self._began: Mapping[str, Any] = {}
+        self._seen: Mapping[str, Any] = {}
+        """The `loop_settings` that were loaded for the code before the first loop."""
 
     def upgraded(self, stored: LoadedCheckpoint) -> LoadedCheckpoint:
         if "marks" not in stored.state.get("run", ()):
@@ -79,6 +85,7 @@ class ScriptState(TrainingState):
         self._entry_random = revive(loop.entry_random)  # a view would keep the checkpoint's file mapped
         self.loaders.memory = revive(loop.loader_memory)
         rng.restore(self._entry_random)
+        self._seen = loop_settings.of(self._tracked)
 
     def _sources(self) -> dict[str, Any]:
         variables = (item for scope in self._graph.variables() for item in scope.read().items())
@@ -98,6 +105,7 @@ class ScriptState(TrainingState):
         in_use = set(map(id, sources.values()))
         self._graph.adopt(new, lambda _, root: id(root) in in_use or type(root) is tuple)
         self._graph.note_numbers()
+        self._began, self._seen = loop_settings.of(self._tracked), {} if number else self._seen
         self.restructuring.note_outside_loops()
 
     def mark(self, position: Position, *, after_loop: bool = False) -> Mark:
@@ -125,8 +133,11 @@ class ScriptState(TrainingState):
         self.loaders.source.restore(moments.get(_OPENING, []), LoopState.of(stored).opening)
 
     def restore(self, pending: PendingRestore) -> bool:
-        changed = super().restore(pending)
-        self.loaders.restore(revive(LoopState.of(pending.stored).loader_memory))
+        changed, loop = super().restore(pending), LoopState.of(pending.stored)
+        self.loaders.restore(revive(loop.loader_memory))
+        now, self._began = self._began, revive(loop.began or self._began)
+        found = loop_settings.overridden(self._began, now, loop_settings.of(self._tracked), self._seen)
+        self._warnings.note_restored(list(found), pending.stored.checkpoint.step)
         return changed
 
     def _take_moments(self, stored: LoadedCheckpoint, moments: Mapping[str, list[Change]]) -> None:
@@ -153,6 +164,7 @@ class ScriptState(TrainingState):
         state["run"] |= LoopState(
             [one.facts for one in self.marks if position.part is not None], self.lead_in and self.lead_in.facts,
             self._entry_random, self.loaders.memory, self.loaders.source.states if position.data is not None else {},
+            self._began,
         ).to_dict()  # fmt: skip
         return state
 
