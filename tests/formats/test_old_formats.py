@@ -52,7 +52,7 @@ def test_a_stored_run_resumes(tmp_path, folder):
 
 
 OPTIONAL = ("/tree/object/run/object/came_trained", "/tree/object/run/object/began", "/tree/object/layouts")
-"""A release of this format may leave these out, as the stored folder does. One that ignores them misreads nothing else."""
+"""A release of this format may leave these out, as the stored folder does. Ignoring them misreads nothing else."""
 
 
 def _keys(value, path=""):

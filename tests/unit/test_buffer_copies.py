@@ -52,3 +52,13 @@ def test_a_nan_is_seen_wherever_a_pass_has_moved_the_buffer(name):
     assert undo.magnitude(torch.device("cpu")).isfinite()
     model.first[(-1,) * model.first.ndim] = torch.nan
     assert undo.magnitude(torch.device("cpu")).isnan()
+
+
+def test_a_table_of_buffers_may_be_replaced_between_two_steps():
+    model, undo = _watched()
+    model._buffers = {"first": torch.ones(2)}
+    undo.refresh()
+    undo.save()
+    model.first.add_(1)
+    undo.restore()
+    assert model.first.tolist() == [1, 1]

@@ -166,6 +166,7 @@ EDITS = [
     lambda model: model["body"].register_forward_hook(print),
     lambda model: model["body"]._forward_hooks.clear(),
     lambda model: model["body"].register_buffer("count", None),
+    lambda model: setattr(model["body"], "_buffers", {"other": None}),
     lambda model: model.update({"head": nn.Linear(2, 2)}),
     lambda model: model.update({"wrapped": nn.DataParallel(model["head"])}),
     lambda model: model.update({"own": Unlisted(nn.Linear(2, 2))}),

@@ -28,6 +28,7 @@ from onward.rundir import checkpoint_index
 from onward.session.callbacks import SessionCallback
 from onward.session.session import Phase, Session
 from onward.session.settings import Settings
+from onward.state.handlers.groups import parameters_in
 from onward.utils.jsonl import AppendLog
 
 _IN_A_SAVE = ("kill-in-save", "failed-write", "damaged-checkpoint")
@@ -140,9 +141,7 @@ class FaultInjector(SessionCallback):
         if not any(fault.startswith("flip-") for fault in due):
             return
         draws = random.Random(session.position.step)
-        held = [
-            one for group in tracked.optimizers[0].target.param_groups for one in group["params"] if one.requires_grad
-        ]
+        held = [one for one in parameters_in(tracked.optimizers[0].target) if one.requires_grad]
         if self._take("flip-weight"):
             bit_flips.flip(draws.choice(held), draws)
         if "flip-gradient" in due:
@@ -160,7 +159,7 @@ class FaultInjector(SessionCallback):
             return
         self._seen["rates"] += [float(group["lr"]) for group in optimizer.param_groups if "lr" in group]
         guard = self._session.guard
-        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        gradients = [p.grad for p in parameters_in(optimizer) if p.grad is not None]
         if gradients and not (guard.calls or guard.expects_calls) and self._take("nan"):
             gradients[0].mul_(math.nan)
         self._inject_in_step()

@@ -89,8 +89,8 @@ class ForwardBackward:
     """Whether the ranks may have different numbers of chunks."""
     through_gradients = False
     """Whether a rank that fails in the present pass makes all DDP's gradients NaN, instead of voting in mid-pass."""
-    through_norm = False
-    """Whether a rank whose loss or buffers are not finite makes the norm of FSDP2's gradients NaN on all ranks."""
+    unvoted = False
+    """Whether a rank whose loss or buffers are not finite makes the gradients' norm NaN on all ranks, as its vote."""
     checks_late = False
     """Whether the first pass need not wait for its device."""
     batch_undo = BatchUndo(None, copies=False)
@@ -197,8 +197,8 @@ class ForwardBackward:
             one.total = loss.detach() if one.total is None else one.total + loss.detach()
             if not one.backward:
                 raise Abandoned
-            if around is not None and last and self.through_gradients:
-                around.enter_context(self._verdict_in_gradient(one.total))
+            if around is not None and last and self.unvoted and self.through_gradients and self._is_bad(one.total):
+                around.enter_context(self._nan_in_a_gradient())
             return loss if one.factor == 1 else loss.float() * one.factor
 
         try:
@@ -219,20 +219,22 @@ class ForwardBackward:
             one.total = torch.zeros(())
         return reached or not one.together or not self._any_rank_failed(result, None, reduces=votes)
 
-    def _one_if_finite(self, loss: torch.Tensor) -> torch.Tensor:
-        """Returns exactly 1, or NaN if the loss or a buffer is not finite. Nothing waits for the device."""
-        return loss.reshape(()) * 0 + self.copies.zero_if_finite(loss.device) + 1
+    def _is_bad(self, loss: torch.Tensor) -> bool:
+        """Tells whether the loss or a buffer is not finite. Ranks with a device vote instead, since this would wait."""
+        if not math.isfinite(loss.item()):
+            return True
+        buffers = self.copies.magnitude(loss.device)
+        return buffers is not None and not math.isfinite(buffers.item()) and bool(self.copies.first_flaw())
 
     def own_shard(self) -> torch.Tensor | None:
         """Returns this rank's part of some gradient, unless all its parts are empty."""
         shards = (sharding.local(one.grad) for one in self.parameters if one.grad is not None)
         return next((shard for shard in shards if shard.numel()), None)
 
-    def _verdict_in_gradient(self, loss: torch.Tensor) -> RemovableHandle:
-        """Multiplies one gradient by `_one_if_finite`, before DDP reduces it."""
-        factor = self._one_if_finite(loss)
+    def _nan_in_a_gradient(self) -> RemovableHandle:
+        """Spoils one gradient, before DDP reduces it."""
         smallest = min((one for one in self.parameters if one.requires_grad), key=torch.Tensor.numel)
-        handle: RemovableHandle = smallest.register_hook(lambda one: one if one is None else one * factor.to(one))
+        handle: RemovableHandle = smallest.register_hook(lambda one: one if one is None else one * math.nan)
         return handle
 
     def _any_rank_failed(self, result: PassResult, loss: torch.Tensor | None, *, reduces: bool) -> bool:
@@ -270,8 +272,9 @@ class ForwardBackward:
 
     def _judge(self, result: PassResult, loss: torch.Tensor, low_scale: bool) -> None:
         scaler = self.executor.scaler
-        if self.through_norm and (shard := self.own_shard()) is not None:
-            shard[(0,) * shard.ndim].mul_(self._one_if_finite(sharding.local(loss)).to(shard))
+        sharded = self.unvoted and not self.through_gradients
+        if sharded and self._is_bad(sharding.local(loss)) and (shard := self.own_shard()) is not None:
+            shard[(0,) * shard.ndim] = math.nan
         # The norm overflows before an optimizer's squares do, so it also catches gradients that are merely huge.
         norm = result.norm_tensor = self._norm(unscaled=not low_scale)
         norm = _whole(norm)
@@ -304,16 +307,15 @@ def _whole(tensor: Any) -> torch.Tensor:
 
 
 def _reaches_a_parameter(loss: torch.Tensor, parameters: list[torch.Tensor]) -> bool:
-    nodes, seen, held = [loss.grad_fn], set(), None
+    nodes, seen = [loss.grad_fn], set()
     while nodes:
         if (node := nodes.pop()) is None or node in seen:
             continue
         if isinstance(node, BackwardCFunction):  # such as reentrant checkpointing, which hides its parameters
             return True
-        if (leaf := getattr(node, "variable", None)) is not None:
-            held = held or set(map(id, parameters))
-            if isinstance(leaf, torch.nn.Parameter) or id(leaf) in held:
-                return True
+        leaf = getattr(node, "variable", None)
+        if leaf is not None and (isinstance(leaf, torch.nn.Parameter) or id(leaf) in map(id, parameters)):
+            return True
         seen.add(node)
         nodes += [earlier for earlier, _ in node.next_functions]
     return False

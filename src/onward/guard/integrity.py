@@ -15,6 +15,7 @@ from onward.distributed.ranks import Ranks
 from onward.rundir.journal import Journal
 from onward.rundir.rollback_log import Divergence
 from onward.state import devices
+from onward.state.handlers.groups import parameters_in
 from onward.state.handlers.optimizer import OptimizerHandler
 from onward.state.tracked import Tracked
 from onward.utils import digests, units
@@ -107,7 +108,7 @@ class Integrity:
 
     @staticmethod
     def _held_by(optimizer: OptimizerHandler) -> list[torch.Tensor]:
-        return [one for group in optimizer.target.param_groups for one in group["params"]]
+        return parameters_in(optimizer.target)
 
     def note_update(self, optimizer: OptimizerHandler, step: int) -> None:
         self._after_update[optimizer.name] = step, self._digests(self._held_by(optimizer), "rest")

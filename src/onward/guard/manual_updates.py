@@ -13,6 +13,7 @@ from onward.guard import gradients
 from onward.guard.late import LateChecks, Readback
 from onward.state import devices, sharding
 from onward.state.flaws import flaws_among
+from onward.state.handlers.groups import parameters_in
 from onward.state.tracked import Tracked
 
 
@@ -39,7 +40,7 @@ class ManualUpdates:
             return
         if (handler := next((one for one in self._tracked.optimizers if one.stepped is optimizer), None)) is None:
             return
-        parameters = [one for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
+        parameters: list[Any] = [one for one in parameters_in(optimizer) if one.grad is not None]
         if not parameters or devices.is_capturing():
             return
         if not (norm := gradients.norm_of(parameters)).is_cpu and self._late.allowed:

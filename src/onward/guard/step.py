@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from contextlib import nullcontext
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +36,7 @@ from onward.rundir.quarantine import SampleId
 from onward.rundir.records import Records
 from onward.rundir.rollback_log import NO_LIMIT
 from onward.state import devices
+from onward.state.handlers.groups import parameters_in
 from onward.state.handlers.optimizer import OptimizerHandler
 from onward.state.tracked import Tracked
 from onward.utils import digests, units
@@ -60,7 +59,6 @@ class Step(NamedTuple):
 
 
 NOT_APPLIED = Step(math.nan, None, math.nan, False)
-_members = operator.itemgetter("params")
 
 
 class Guard:
@@ -144,7 +142,7 @@ class Guard:
 
     def _parameters(self, optimizer: OptimizerHandler) -> list[torch.Tensor]:
         """Returns them in the model's order, as a plain loop has them, since the order decides the norm's last bits."""
-        held = list(chain.from_iterable(map(_members, optimizer.target.param_groups)))
+        held = parameters_in(optimizer.target)
         if self._ordered.get(optimizer.name, (None,))[0] != (key := [self._undo.generation, *map(id, held)]):
             places = {id(p): place for place, p in enumerate(self._tracked.parameters().values())}
             self._ordered[optimizer.name] = key, sorted(held, key=lambda p: places.get(id(p), len(places)))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 from copy import copy as shallow_copy
-from itertools import chain
 from typing import Any
 
 import torch
@@ -18,13 +16,13 @@ from onward.state.graph.census import Census
 from onward.state.graph.changing import Changing, Copy
 from onward.state.graph.graph import AUDIT
 from onward.state.graph.scopes import Scope
+from onward.state.handlers.layers import Tables
 from onward.state.handlers.lazy import LazyLayer
 from onward.state.tracked import Tracked
 from onward.utils import digests
 
 _COPIED_IN_AN_AUDIT = 1 << 30
 """Beyond so many bytes, an audit takes a parameter's digest, which shows a change but cannot undo it."""
-_values_of = operator.methodcaller("values")
 
 
 class Undo:
@@ -39,16 +37,12 @@ class Undo:
         self._changing: set[str] = set()
         """Parameters that a pass has been seen to change."""
         self._objects = Changing(tracked.graph.reader)
-        self._tables: list[Any] = []
-        self._holding: list[Any] = []
-        """Those of the tables that hold layers and parameters. A pass may replace a buffer."""
-        self._layout: list[Any] | None = None
-        self._in_layout: list[Any] = []
-        """What the layout's ids belong to, held so that nothing else can take one."""
+        self._tables: Tables | None = None
         self._buffers: dict[str, Slot] = {}
         self._parameters: dict[str, Slot] = {}
         self._copies: dict[str, SlotCopy] = {}
-        self._packs: list[Pack] = []
+        self._packs: tuple[list[Pack], list[Pack]] = [], []
+        """All of them, and those that are checked."""
         self._loose: dict[str, Slot] = {}
         """What is in none of the packs."""
         self._packed_for: tuple[int, ...] = ()
@@ -81,35 +75,30 @@ class Undo:
 
     def refresh(self) -> bool:
         """Returns whether the model's layout has changed."""
-        if changed := self._layout != self._read_layout():
+        if changed := self._tables is None or not self._tables.is_current():
             self._find()
         return changed
-
-    def _read_layout(self) -> list[Any]:
-        return [*map(tuple, self._tables), *map(id, chain.from_iterable(map(_values_of, self._holding)))]
 
     def _find(self) -> None:
         tracked = self._tracked
         layers = tracked.layers()
         ordinary = [layer for layer in layers.values() if not isinstance(layer, torch.jit.ScriptModule)]
-        self._holding = [table for layer in ordinary for table in (layer._modules, layer._parameters)]
-        self._tables = [*self._holding, *(layer._buffers for layer in ordinary)]
         self._lazy_layers = [layer for layer in ordinary if isinstance(layer, LazyModuleMixin)]
         self._buffers, self._parameters = _slots(layers, "_buffers"), _slots(layers, "_parameters")
         for name, handler in tracked.handlers.items():
             if handler.kind == "tensor":
                 slots = self._parameters if handler.target.requires_grad else self._buffers
                 slots[name] = {name: handler.target}, name
-        self._in_layout = [one for table in self._holding for one in table.values()]
-        self._layout, self.generation = self._read_layout(), self.generation + 1
+        self._tables, self.generation = Tables(ordinary), self.generation + 1
 
-    def _present_packs(self) -> list[Pack]:
+    def _present_packs(self, *, checked: bool = False) -> list[Pack]:
+        """Returns them all, or those that are `checked`."""
         packed_for = self.generation, len(self._changing), len(self._tracked.excused)
-        if packed_for != self._packed_for or not all(map(Pack.refresh, self._packs)):
+        if packed_for != self._packed_for or not all(map(Pack.refresh, self._packs[checked])):
             slots = self._buffers | {name: self._parameters[name] for name in self._changing & self._parameters.keys()}
-            self._packs, self._loose = packs_of(slots, self._buffers.keys() - self._tracked.excused.keys())
-            self._packed_for = packed_for
-        return self._packs
+            packs, self._loose = packs_of(slots, self._buffers.keys() - self._tracked.excused.keys())
+            self._packs, self._packed_for = (packs, [one for one in packs if one.is_checked]), packed_for
+        return self._packs[checked]
 
     def save(self) -> None:
         self._packed = [(pack, pack.tensors, pack.joined()) for pack in self._present_packs()]
@@ -175,31 +164,19 @@ class Undo:
             if name in self._buffers and name not in self._tracked.excused:
                 yield from ((name, part) for part in parts_of(held_by(slot)) if can_overflow(part))
 
-    def _values(self) -> list[torch.Tensor]:
-        packed = [pack.joined() for pack in self._present_packs() if pack.is_checked]
-        return packed + [part for _, part in self._checked(self._loose)] if self._loose else packed
-
     def magnitude(self, device: torch.device) -> torch.Tensor | None:
-        """Returns one number that is finite if all the buffers are. It stays on the device."""
-        return _magnitude(buffers, device) if (buffers := self._values()) else None
-
-    def zero_if_finite(self, device: torch.device) -> torch.Tensor | float:
-        """Returns 0 if all the buffers are finite, and else NaN. Unlike `magnitude`, it cannot overflow."""
-        if not (buffers := self._values()):
-            return 0.0
-        with torch.no_grad():
-            return _magnitude(list(torch._foreach_mul(buffers, 0)), device)
+        """Returns one number that is finite if all the buffers are, unless it overflows. It stays on the device."""
+        buffers = [pack.joined() for pack in self._present_packs(checked=True)]
+        buffers += [part for _, part in self._checked(self._loose)] if self._loose else []
+        if len(buffers) <= 1:
+            return buffers[0].sum().to(device) if buffers else None
+        return torch.stack([one.to(device) for one in torch._foreach_norm(buffers, 1)]).sum()
 
     def first_flaw(self) -> str:
         for name, buffer in self._checked(self._buffers):
             if flaw := flaw_of(buffer):
                 return f"makes the buffer {name} {flaw}"
         return ""
-
-
-def _magnitude(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-    norms = torch._foreach_norm(tensors, 1)
-    return norms[0].to(device) if len(norms) == 1 else torch.stack([one.to(device) for one in norms]).sum()
 
 
 def _slots(layers: dict[str, nn.Module], kind: str) -> dict[str, Slot]:

@@ -49,9 +49,9 @@ class Verdicts:
         votes = self.must_vote or self._acts_on_spikes or parallel.finds_unused or self._health.late.is_possible
         unvoted = usual and (replicated or sharded) and not votes
         passes.uneven = ctx.grouped or ctx.limit != NO_LIMIT or self._quarantine.has_entries_at(ctx.step)
-        passes.through_gradients, passes.through_norm = usual and replicated, unvoted and sharded
+        passes.through_gradients, passes.unvoted = usual and replicated, unvoted
         result = passes.run(chunks)
-        passes.through_gradients, passes.through_norm, fault = False, False, result.fault
+        passes.through_gradients, passes.unvoted, fault = False, False, result.fault
         # Under FSDP2 only a vote can tell all ranks that one has no part in the norm.
         shared = (replicated and parallel.has_reduced) or (sharded and (unvoted or passes.own_shard() is not None))
         own = self._flags_of(ctx, result, shared=shared)

@@ -35,7 +35,7 @@ class Restructuring:
         """The layers and parameters that a step has pruned with torch.nn.utils.prune, which Onward can do itself."""
 
     def _moved(self) -> list[str]:
-        before, self._last = self._last, self._tracked.restructured()
+        before, self._last = self._last, self._tracked.structure.changed()
         return [key for key in {**before, **self._last} if before.get(key, "") != self._last.get(key, "")]
 
     def note_outside_loops(self) -> None:
@@ -76,7 +76,7 @@ class Restructuring:
 
     def unlike(self, stored: Layers) -> list[str]:
         """Returns the layers that had been changed when that was stored, and are not so now."""
-        now = self._tracked.structure()
+        now = self._tracked.structure.now()
         return [key for key, layer in stored.items() if now.get(key) != layer]
 
     def state(self) -> dict[str, Any]:

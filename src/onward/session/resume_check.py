@@ -72,7 +72,7 @@ class ResumeCheck:
 
     def check_model(self, stored: LoadedCheckpoint) -> bool:
         """Halts if the tracked objects do not fit the checkpoint. Returns whether the user has accepted that."""
-        if stored.state.get("structure") or self._tracked.restructured():
+        if stored.state.get("structure") or self._tracked.structure.changed():
             self._unchecked = stored
             return False
         return self._accept_model(stored, self._model_differences(stored))

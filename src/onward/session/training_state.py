@@ -129,8 +129,8 @@ class TrainingState:
     def refuse_other_layers(self, pending: PendingRestore, then: Mapping[str, Any]) -> None:
         """A rollback cannot take back a change to the model's layers, but a new process lacks it."""
         if pending.rolled_back and self._comm.any(
-            self._tracked.restructured() != dict(then.get("structure", {}))
-            or not set(self._tracked.replaced()).issubset(then.get("replaced", ()))
+            self._tracked.structure.changed() != dict(then.get("structure", {}))
+            or not set(self._tracked.structure.replaced()).issubset(then.get("replaced", ()))
         ):
             raise self._needs_a_new_process(pending, "the model's layers or hooks")
 

@@ -18,7 +18,7 @@ from onward.session.script_files import ScriptFiles
 _LONG_STEP = 0.5
 """After a step of so many seconds a vote costs nothing, and a signal should not have to wait for another."""
 _IDLE = 0.25
-"""For so many seconds a single rank does not look at what only time can change."""
+"""For so many seconds a rank does not look at what only time can change."""
 
 
 class Votes:
@@ -38,6 +38,9 @@ class Votes:
 
     def is_idle(self, step: int) -> bool:
         """Tells whether a single rank's safe point can be seen at a glance to have nothing to do."""
+        return self._comm.world == 1 and self._is_quiet(step)
+
+    def _is_quiet(self, step: int) -> bool:
         return (
             step < self._idle_before
             and time.monotonic() < self._idle_until
@@ -46,8 +49,8 @@ class Votes:
         )
 
     def idle_before(self, step: int, *events: float | None) -> None:
-        """Lets a single rank pass its safe points for a moment, up to the first step for which something is planned."""
-        if self._comm.world == 1 and not self._records.rollback_log.watches(step):
+        """Lets this rank look for no reason to save for a moment, up to the first step that has something planned."""
+        if not self._records.rollback_log.watches(step):
             later = (one for one in (*events, *self._saver.planned_after(step)) if one is not None and one > step)
             self._looked_at, self._idle_before = time.monotonic(), min(later, default=math.inf)
             self._idle_until = self._looked_at + min(_IDLE, (self._settings.save_policy.seconds or math.inf) / 10)
@@ -67,14 +70,15 @@ class Votes:
     def _may_save(self, step: int) -> bool:
         """Tells whether this rank wants a vote at that step. What arises in the step before waits for one more."""
         before, self._fetched_at = self._fetched_at, time.monotonic()
-        return bool(
-            self._fetched_at - before > _LONG_STEP
-            or self._settings.best  # only the first rank hears of a new best, which must be saved as it is
-            or self._signals.received
-            or self._halt
-            or self._records.rollback_log.watches(step)
-            or self._saver.reason_at(step)
-        )
+        # Only the first rank hears of a new best, which must be saved as it is.
+        if self._fetched_at - before > _LONG_STEP or self._settings.best or self._halt:
+            return True
+        if self._is_quiet(step):
+            return False
+        if self._signals.received or self._records.rollback_log.watches(step) or self._saver.reason_at(step):
+            return True
+        self.idle_before(step)
+        return False
 
     def takes_one(self, *, anyway: bool) -> bool:
         """Tells whether the present safe point has a vote."""

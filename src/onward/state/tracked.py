@@ -32,12 +32,13 @@ from onward.state.handlers.base import (
     misfit,
     restore_gradient,
 )
-from onward.state.handlers.first_layers import FirstLayers
+from onward.state.handlers.groups import parameters_in
 from onward.state.handlers.module import ModuleHandler
 from onward.state.handlers.optimizer import OptimizerHandler
 from onward.state.handlers.scheduler import SchedulerHandler, inner_scheduler, is_scheduler
 from onward.state.layouts import Layouts
 from onward.state.roots import Role, parts_of
+from onward.state.structure import Structure
 from onward.utils import pytree
 
 _LARGE_BUFFER = 1 << 14
@@ -109,7 +110,7 @@ class Tracked:
         graph.named, graph.held = self._named, lambda: _HeldMemory(self.opaque)
         graph.add_scope("tracked", lambda: self._roots)
         graph.add_scope("objects", lambda: {one.name: one.target for one in self.opaque}, quiet=True)
-        self._note_first_layers()
+        self._note_structure()
         self._known_weights = {name for name, _, _ in self.weights()}
         self.by_hand = True
         """Whether the loop has done without `run.step`, which clears the gradients before each use."""
@@ -120,12 +121,10 @@ class Tracked:
         handler = self.handlers.pop(name)
         self.modules, self.opaque = ([one for one in own if one is not handler] for own in (self.modules, self.opaque))  # type: ignore[assignment]
         self._layers.clear()
-        self._note_first_layers()
+        self._note_structure()
 
-    def _note_first_layers(self) -> None:
-        self._first_layers, self._layouts = FirstLayers(self.modules, self.optimizers), Layouts(self.modules)
-        self._first_structure: dict[str, str] = {}
-        self._first_structure = self.structure()
+    def _note_structure(self) -> None:
+        self.structure, self._layouts = Structure(self.modules, self.optimizers), Layouts(self.modules)
 
     def _adapt(self, name: str, target: Any) -> StateHandler:
         if isinstance(target, StateHandler):
@@ -135,7 +134,7 @@ class Tracked:
                 return handler(name, target)
         if isinstance(target, Optimizer):
             named = set(map(id, self.parameters().values()))
-            all_named = all(id(one) in named for group in target.param_groups for one in group["params"])
+            all_named = named.issuperset(map(id, parameters_in(target)))
             return OptimizerHandler(name, target, self.parameters, {} if all_named else nearby.parameter_names())
         if is_scheduler(target):
             driven = getattr(inner_scheduler(target), "optimizer", None)
@@ -206,26 +205,6 @@ class Tracked:
         for name in self.handlers.keys() & earlier.handlers.keys():
             self.handlers[name].declare_as(earlier.handlers[name])
 
-    def structure(self) -> dict[str, str]:
-        """Returns what no checkpoint can put back: each layer's class, shapes and hooks, and each optimizer's hooks."""
-        found = {key: layer for module in self.modules for key, layer in module.layers().structure().items()}
-        for one in self.optimizers:
-            tables = (vars(one.target).get(f"_optimizer_step_{when}_hooks", ()) for when in ("pre", "post"))
-            found[one.name] = f"{sum(map(len, tables))} hooks"
-        for key, change in self._first_layers.changes(self._held).items():
-            if found[key] == self._first_structure.get(key):
-                found[key] += change
-        return found
-
-    def restructured(self) -> dict[str, str | None]:
-        """Returns the layers that are not as they were on entering the run, as they are now."""
-        first, now = self._first_structure, self.structure()
-        return {key: now.get(key) for key in first | now if "" != first.get(key) != now.get(key)}
-
-    def replaced(self) -> list[str]:
-        """Returns the layers that are other objects than on entering the run."""
-        return self._first_layers.replaced(self.layers())
-
     def layers(self) -> dict[str, nn.Module]:
         """Returns the modules' layers by their full names, without the wrappers."""
         return {name: layer for one in self.modules for name, layer in one.layers().named}
@@ -256,7 +235,7 @@ class Tracked:
         return [one for one, learnt in weights if not one.requires_grad and (learnt or one.numel() >= _LARGE_BUFFER)]
 
     def _held(self) -> list[torch.Tensor]:
-        return [one for handler in self.optimizers for group in handler.target.param_groups for one in group["params"]]
+        return parameters_in(*(one.target for one in self.optimizers))
 
     def _unheld(self) -> dict[str, torch.Tensor]:
         """Returns the parameters that no tracked optimizer has, whose gradients add up and may be used later."""
@@ -370,7 +349,8 @@ class Tracked:
         return self._mark(self.handlers.values()) | self._changed_layers()
 
     def _changed_layers(self) -> dict[str, Any]:
-        return {"structure": self.restructured()} | ({"replaced": names} if (names := self.replaced()) else {})
+        replaced = self.structure.replaced()
+        return {"structure": self.structure.changed()} | ({"replaced": replaced} if replaced else {})
 
     def mark_step(self) -> dict[str, Any]:
         """Copies the `State`s and generators, which a forward pass may change."""

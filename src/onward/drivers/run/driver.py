@@ -312,7 +312,7 @@ class LoopDriver:
     def _rebuild_model(self) -> Iterator[int]:
         """Yields the epochs that changed the model's layers before the checkpoint, and gives them no batches."""
         session, pending, position = self.session, self.session.pending, self.session.position
-        if pending is None or session.tracked.restructured() == self._at_epochs_head(pending).get("structure", {}):
+        if pending is None or session.tracked.structure.changed() == self._at_epochs_head(pending).get("structure", {}):
             return
         for loop, epoch in pending.stored.state["run"]["restructuring"].get("epochs", ()):
             if loop == self._loops_entered and (loop, epoch) < (pending.position.loop, pending.position.epoch):

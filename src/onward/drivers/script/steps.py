@@ -20,6 +20,7 @@ from onward.session import step_records
 from onward.session.session import Session
 from onward.state import devices, sharding
 from onward.state.flaws import flaws_among
+from onward.state.handlers.groups import parameters_in
 
 WHOLE_STEP = "the batch of step "
 _MOST_ACCUMULATED = 4096
@@ -52,7 +53,7 @@ def without_updates() -> Iterator[None]:
     hidden: list[tuple[torch.Tensor, Any]] = []
 
     def hide(optimizer: Any, *_: Any) -> None:
-        for parameter in (one for group in optimizer.param_groups for one in group["params"] if one.grad is not None):
+        for parameter in (one for one in parameters_in(optimizer) if one.grad is not None):
             hidden.append((parameter, parameter.grad))
             parameter.grad = None
 

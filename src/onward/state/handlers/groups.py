@@ -20,6 +20,10 @@ Group = dict[str, Any]
 MEMBERSHIP = ("params", "param_names")
 
 
+def parameters_in(*optimizers: Optimizer) -> list[torch.Tensor]:
+    return [one for optimizer in optimizers for group in optimizer.param_groups for one in group["params"]]
+
+
 class Members(NamedTuple):
     """A group, and the names of the parameters that it had at some time."""
 
@@ -59,7 +63,7 @@ class GroupsHandler(EditableHandler):
         self._note_first_groups()
 
     def _name_parameters(self) -> None:
-        before, held = self._names, [one for group in self.target.param_groups for one in group["params"]]
+        before, held = self._names, parameters_in(self.target)
         named = self._named() | self.loose
         names = {id(parameter): name for name, parameter in reversed(named.items())}
         for parameter in held:

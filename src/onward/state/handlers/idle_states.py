@@ -10,12 +10,13 @@ import torch
 from torch.optim import Optimizer
 
 from onward.state.handlers import wrapped_optimizers
+from onward.state.handlers.groups import parameters_in
 from onward.state.serialization import revive
 from onward.utils import pytree
 
 
 def of(optimizer: Optimizer) -> dict[torch.Tensor, Any]:
-    held = {id(one) for group in optimizer.param_groups for one in group["params"]}
+    held = set(map(id, parameters_in(optimizer)))
     states = vars(optimizer).get("state", {})
     return {key: one for key, one in states.items() if id(key) not in held and isinstance(key, torch.Tensor)}
 
