@@ -2,7 +2,9 @@
 
 import functools
 import io
+import os
 import tempfile
+from array import array
 from contextlib import chdir, redirect_stdout
 
 import lightning
@@ -15,6 +17,10 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import onward
+from onward.data.observed import draws
+from onward.guard import gradients
+from onward.state import rng
+from onward.utils import digests
 
 WIDTH = 512
 
@@ -78,6 +84,29 @@ def loop(train, length, attached, stepped):
     train(Network(length), stepped)
 
 
+def floor(train, length, stepped):
+    """The script alone, with only the calls that the promises need, and none of Onward's own logic.
+
+    They are a copy of the random state before the load and before the pass, a copy of the labels, one record with a
+    digest of the batch, and a look at the loss and at the gradients' norm.
+    """
+    torch.manual_seed(0)
+    network, log = Network(length), os.open("steps", os.O_WRONLY | os.O_CREAT)
+    parameters = list(network.parameters())
+
+    def before(_, __, batch):
+        os.write(log, array("I", range(16)).tobytes() + digests.sampled(batch).to_bytes(100))
+        rng.capture_host(), batch["labels"].clone()
+
+    def backward(loss, *given, own=torch.Tensor.backward, **named):
+        own(loss, *given, **named)
+        loss.item(), gradients.norm_of(parameters).item()
+
+    network.register_forward_pre_hook(before, with_kwargs=True)
+    torch.Tensor.backward = backward
+    train(network, lambda: (draws.capture(()), stepped()))
+
+
 def bytes_written(attached):
     """By a `Trainer` that saves its own checkpoints, with Onward's default cadence."""
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch), redirect_stdout(io.StringIO()):
@@ -91,7 +120,8 @@ if __name__ == "__main__":
     for name, train in (("The Trainer", trainer), ("Lightning", fit), ("Lightning with clipping", clipping)):
         for length, turn in ((1, 20), (48, 1)):
             loops = {kind: functools.partial(loop, train, length, kind == "attached") for kind in ("attached", "alone")}
-            times = loops_in_turns(40, 20, turn=turn, **loops)
+            times = loops_in_turns(40, 20, turn=turn, floor=functools.partial(floor, train, length), **loops)
             show(f"{name}, {length} tokens a sample, attached", times["attached"], times["alone"], "alone", "ms", 1000)
+            show("  the floor", times["floor"], times["alone"], "alone", "ms", 1000)
     written = [[apart(bytes_written, attached)] for attached in (True, False)]
     show("Written by an attached Trainer", *written, "alone", "MB", 1e-6)

@@ -7,6 +7,7 @@ import tempfile
 from collections import deque
 from contextlib import closing
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,7 @@ from step_cost import DeepJob, Job, needed_calls
 from torch.distributed.fsdp import fully_shard
 
 import onward
+from onward.distributed import step_sync
 from onward.distributed.comm import Communicator
 from onward.recipes.common import keep_freed_memory
 
@@ -47,7 +49,13 @@ def _guarded(job, sharded, folder):
                 yield run.step(lambda one: F.cross_entropy(network(one[0]), one[1]), batch, clip=1.0)
 
 
-def _compare(title, job, turn, folder, *, sharded=False):
+def _without_votes(timed, steps):
+    """Gives the most that reading the ranks' vote a step late could gain. It leaves out the checkpoints too."""
+    with mock.patch.object(step_sync, "after_fetch", lambda *given: ("", given[3]._replace(may_save=False), given[4])):
+        return timed(steps)
+
+
+def _compare(title, job, turn, folder, *, sharded=False, unvoted=False):
     """The loops take turns of that many steps, and each round has 20 steps or one turn."""
     turns = sized(max(1, 20 // turn), 1)
 
@@ -60,7 +68,9 @@ def _compare(title, job, turn, folder, *, sharded=False):
             loops["floor"] = needed_calls(
                 *_made(job, False)[1:], 1.0, log=f"{folder}-{dist.get_rank()}", vote=ranks.any
             )
-        times = in_turns(30 * turns, **{name: partial(timed, onward.ignore(steps)) for name, steps in loops.items()})
+        contenders = {name: partial(timed, onward.ignore(steps)) for name, steps in loops.items()}
+        contenders |= {"unvoted": partial(_without_votes, timed, ours)} if unvoted else {}
+        times = in_turns(60 * turns, **contenders)
     times = {
         name: [statistics.mean(own[n : n + turns]) for n in range(0, len(own), turns)] for name, own in times.items()
     }
@@ -68,6 +78,8 @@ def _compare(title, job, turn, folder, *, sharded=False):
         show(title, times["ours"], times["plain"], "plain FSDP2" if sharded else "plain DDP", "ms", 1e3)
         if not sharded:
             show("  the floor: the needed calls, and one vote", times["floor"], times["plain"], "plain", "ms", 1e3)
+        if unvoted:
+            show("  with no vote at all", times["unvoted"], times["plain"], "plain", "ms", 1e3)
 
 
 def _rank(rank, scratch):
@@ -76,7 +88,7 @@ def _rank(rank, scratch):
     keep_freed_memory()
     larger = DeepJob(256, 256, 1.0, 200)
     _compare("A tiny step on two ranks", Job(8, 4, 1.0), 50, f"{scratch}/tiny")
-    _compare("Eight layers", larger, 2, f"{scratch}/larger")
+    _compare("Eight layers", larger, 2, f"{scratch}/larger", unvoted=True)
     _compare("The same in epochs of 20 steps", DeepJob(256, 256, 1.0, 20), 2, f"{scratch}/short")
     _compare("A sharded MLP", Job(512, 384, 1.0, 200), 2, f"{scratch}/sharded", sharded=True)
     os.environ["LOCAL_WORLD_SIZE"] = "1"  # as on two machines

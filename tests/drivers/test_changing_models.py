@@ -1,11 +1,13 @@
 """A loop that changes its optimizer's groups, or rewires its model, has the bits of plain PyTorch through any fault."""
 
 import random
+import re
 from contextlib import suppress
 
 import pytest
 import torch
 from loops import Script
+from processes import Forked
 from torch import nn
 from training import Crash, assert_equal, assert_exact, crashed, events, fixed_batches, status
 
@@ -304,3 +306,91 @@ def test_an_edit_before_the_first_loop_is_not_overridden_in_silence(tmp_path):
 def test_code_between_two_loops_that_is_as_it_was_is_taken_for_no_edit(tmp_path, between, edit, crash):
     crashed(in_two_stages, tmp_path, between, crash=crash)
     assert not in_two_stages(tmp_path, between, **edit)
+
+
+SETTINGS = {
+    "dtype": (torch.get_default_dtype, torch.set_default_dtype, torch.float64),
+    "precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "medium"),
+    "newer precision": (
+        lambda: torch.backends.mkldnn.matmul.fp32_precision,
+        lambda value: setattr(torch.backends.mkldnn.matmul, "fp32_precision", value),
+        "bf16",
+    ),
+    "kernels": (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, True),
+    "oneDNN": (lambda: torch.backends.mkldnn.enabled, lambda on: setattr(torch.backends.mkldnn, "enabled", on), False),
+}
+
+
+def _with_a_setting(directory, name, **faults):
+    (get, set_to, later), seen = SETTINGS[name], onward.ignore({})
+    first = get()
+
+    def change(model, optimizer, step):
+        seen[step] = get()
+        set_to(later) if step == 5 else None
+
+    with suppress(Crash):
+        train(directory, change, **faults)
+    assert seen == {step: first if step <= 5 else later for step in seen} and max(seen) > 5
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_setting_of_torchs_that_the_loop_changes_is_as_it_was_at_each_step(tmp_path, name):
+    for faults in ({"crash": 8}, {}):
+        Forked(_with_a_setting, tmp_path / "resumed", name, **faults).ok()
+    assert_exact(tmp_path / "resumed")
+
+
+def with_constants(directory, *, weight=2.0, blend=0.5, interval=100, seed=0, crash=None):
+    torch.seed() if seed is None else onward.seed(seed)
+    model, state = Network(), onward.State(blend=blend, count=0)
+    model.register_buffer("class_weights", torch.full([6], weight), persistent=True)
+    model.register_buffer("projection", torch.randn(6))
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", growth_interval=interval)
+    with onward.Run(
+        directory, {"model": model, "optimizer": optimizer, "state": state, "scaler": scaler}, every=1
+    ) as run:
+        for batch in run.steps(fixed_batches(3), 6):
+            if run.position.step == crash:
+                raise Crash
+            run.step(lambda one: model.blocks(one).mean(), batch)
+            state.count += 1
+    return "".join(one["message"] for one in events(directory, "warning"))
+
+
+@pytest.mark.parametrize(
+    ("edit", "said"),
+    [
+        ({"weight": 3.0}, "model.class_weights has other values"),
+        ({"blend": 0.7}, "state['blend'] is now 0.7 (it was 0.5)"),
+        ({"interval": 200}, "scaler['growth_interval'] is now 200 (it was 100)"),
+    ],
+)
+def test_an_edit_that_loading_overwrites_is_named_and_gets_no_finished_run(tmp_path, edit, said):
+    crashed(with_constants, tmp_path, crash=3)
+    assert said in with_constants(tmp_path, **edit)
+    with pytest.raises(onward.Halt, match=re.escape(said)):
+        with_constants(tmp_path, **edit)
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_buffers_that_are_drawn_are_taken_for_no_edit(tmp_path, seed):
+    crashed(with_constants, tmp_path, seed=seed, crash=3)
+    assert not with_constants(tmp_path, seed=seed) + with_constants(tmp_path, seed=seed)
+
+
+def test_an_unedited_loop_may_change_torchs_settings(scripts):
+    text = """
+        USUAL
+        seen = []
+        for epoch in range(4):
+            if epoch == 1:
+                torch.set_float32_matmul_precision("high")
+            for step in range(4):
+                update(model, optimizer, (torch.randn(4, 4).float(), torch.randn(4).float()))
+                if (epoch, step) == (2, 0):
+                    torch.set_default_dtype(torch.float64)
+            seen.append(torch.get_float32_matmul_precision())
+        report(model, seen)
+    """
+    Script(scripts, text).assert_resumes()

@@ -51,7 +51,10 @@ def test_a_stored_run_resumes(tmp_path, folder):
     assert status(tmp_path / "run")["metrics"] == status(tmp_path / "calm")["metrics"]
 
 
-OPTIONAL = ("/tree/object/run/object/came_trained", "/tree/object/run/object/began", "/tree/object/layouts")
+OPTIONAL = tuple(
+    f"/tree/object/{key}"
+    for key in ("run/object/came_trained", "run/object/began", "layouts", "origin/object/constants")
+)
 """A release of this format may leave these out, as the stored folder does. Ignoring them misreads nothing else."""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from onward.data import inspection
 from onward.state import sharding
+from onward.state.edits import is_typed
 from onward.state.tracked import Tracked
 from onward.utils import digests, pytree
 from onward.utils.schema import Schema, stored_as
@@ -22,16 +24,32 @@ _SAMPLED = 1024
 _RECORDS = 64
 
 
-def sample_weights(tracked: Tracked) -> dict[str, str]:
-    """Digests a thousand elements of each parameter, which tells two models apart at no cost."""
+def _sample(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     found = {}
-    for name, one in tracked.parameters().items():
+    for name, one in tensors.items():
         with suppress(RuntimeError):
             if not (is_lazy(one) or one.is_meta):
                 parts = pytree.plain_tensors(sharding.local(one) if sharding.is_distributed(one) else one)
                 flat = [part.detach().reshape(-1) for part in parts]
                 found[name] = digests.of([part[:: part.numel() // _SAMPLED | 1] for part in flat])[:8]
     return found
+
+
+def sample_weights(tracked: Tracked) -> dict[str, str]:
+    """Digests a thousand elements of each parameter, which tells two models apart at no cost."""
+    return _sample(tracked.parameters())
+
+
+def constants_of(tracked: Tracked) -> dict[str, Any]:
+    """Returns what loading overwrites though it may be a setting: digests of buffers, and state dicts' numbers."""
+    buffers = {name: one for module in tracked.modules for name, one, learnt in module.weights() if not learnt}
+    numbers: dict[str, Any] = {}
+    for handler in tracked.handlers.values():
+        if handler in tracked.opaque or handler.kind in ("state", "scaler"):
+            for place, one in itertools.islice(pytree.leaves(handler.state(), handler.name), _RECORDS):
+                numbers |= {place: one} if type(one) is bool or is_typed(one) else {}
+                buffers |= {place: one} if isinstance(one, torch.Tensor) and not one.requires_grad else {}
+    return _sample(buffers) | numbers
 
 
 def describe_data(dataset: Any) -> dict[str, Any]:
@@ -59,6 +77,7 @@ class Origin(Schema):
     """The names under which pretrained models were loaded."""
     draws: str = stored_as("draws", "")
     """A digest of torch's random state. If two starts agree in it, weights that differ were not drawn at random."""
+    constants: dict[str, Any] = stored_as("constants", default_factory=dict)
 
     @classmethod
     def of(cls, tracked: Tracked, settings: Mapping[str, Any], datasets: list[Any], *, weights: bool = True) -> Origin:
@@ -66,7 +85,7 @@ class Origin(Schema):
         names = {name for layer in layers if isinstance(name := vars(layer).get("name_or_path"), str) and name}
         return cls(
             dict(settings), list(map(describe_data, datasets)), sample_weights(tracked) if weights else {},
-            sorted(names), digests.of(torch.get_rng_state()),
+            sorted(names), digests.of(torch.get_rng_state()), constants_of(tracked) if weights else {},
         )  # fmt: skip
 
     def mostly_unlike(self, other: Mapping[str, str], sizes: Mapping[str, int]) -> bool:

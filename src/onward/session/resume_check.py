@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
@@ -157,6 +157,7 @@ class ResumeCheck:
             return
         if first.data != now.data and "data" not in self._accept:
             self._differences.append("the training data is other data")
+        self._compare_constants(first, now)
         halt, doubt = comm.broadcast(self._compare_weights(first, now) if comm.is_main else ("", ""))
         if halt and "model" not in self._accept:
             raise Halt(
@@ -170,13 +171,37 @@ class ResumeCheck:
             )
             self._journal.record("warning", message, step=self._step)
 
+    def _compare_constants(self, first: Origin, now: Origin) -> None:
+        """Names what the script now sets up otherwise, and loading has overwritten.
+
+        It cannot take effect, since a value that was drawn without a seed is tracked so that it stays.
+        """
+        held, seeded = origins.constants_of(self._tracked), first.draws == now.draws
+        changes = [
+            f"{name} has other values" if isinstance(one, str) else str(edits.Edit(name, then, one))
+            for name, one in now.constants.items()
+            if (then := first.constants.get(name, one)) != one and held.get(name) == then
+            if seeded or not isinstance(one, str)
+        ]
+        if changes and not self._restarted and not self._own_checkpoints(now):
+            self._differences += changes if seeded else []
+            message = (
+                f"The script now begins otherwise, but the run goes on with what it has stored: {units.some(changes)}. "
+                "To change that from here on, assign it inside the loop."
+            )
+            self._journal.record("warning", message, step=self._step)
+
+    def _own_checkpoints(self, now: Origin) -> Collection[str]:
+        """Returns the files of this run that the script has loaded."""
+        own, read = ledger.read(self._records.folder.ledger), watch.current().reads
+        return read.own_checkpoints(own) or own.keys() & {*read.models, *map(os.path.realpath, now.bases)}
+
     def _compare_weights(self, first: Origin, now: Origin) -> tuple[str, str]:
         """Returns what shows another base for certain, and else what may also come of a script with no seed."""
         if not (unlike := [name for name, one in first.weights.items() if now.weights.get(name, one) != one]):
             return "", ""
         trained, parameters = origins.sample_weights(self._tracked), self._tracked.parameters()
-        own, read = ledger.read(self._records.folder.ledger), watch.current().reads
-        loaded_own = read.own_checkpoints(own) or own.keys() & {*read.models, *map(os.path.realpath, now.bases)}
+        loaded_own = self._own_checkpoints(now)
         sizes = {name: one.numel() for name, one in parameters.items() if name in trained}
         fixed = {
             name: size

@@ -26,6 +26,11 @@ class Edit:
         return f"{self.path} is now {_brief(self.now)} (it was {_brief(self.before)})"
 
 
+def is_typed(value: Any) -> bool:
+    """Tells whether it is a number that someone may have typed. A time or a draw has more digits."""
+    return type(value) in (int, float) and len(repr(value)) < 10
+
+
 def _brief(value: Any) -> str:
     text = f"{value:.6g}" if isinstance(value, float) else repr(value)
     return text if len(text) <= 80 else text[:79] + "…"

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from onward.state.edits import is_typed
 from onward.state.graph import kinds
 from onward.state.graph.census import Reach
 from onward.state.graph.encoding import place_in
@@ -17,6 +18,7 @@ from onward.state.graph.graph import Graph
 from onward.state.graph.places import Place
 from onward.state.graph.reader import ENTRIES, FIELDS, is_same
 from onward.state.graph.scopes import Scope
+from onward.state.graph.torch_settings import TorchSettings
 
 _REACH = Reach(
     objects=500, widest=16, longest=500, largest=-1, follows_code=False,
@@ -38,7 +40,7 @@ class SetUp:
     def __init__(self, graph: Graph) -> None:
         self._reader, census = graph.reader, graph.survey(_REACH)
         self._slots: dict[str, _Slot] = {}
-        for node in (one for one in census.nodes() if type(one) is not Scope):
+        for node in (one for one in census.nodes() if type(one) not in (Scope, TorchSettings)):
             for part in self._reader.parts(node).keys() & {FIELDS, ENTRIES}:
                 place = place_in([census], node)
                 for key in (one for one in self._reader.read(node, part) if type(one) is str):
@@ -60,7 +62,7 @@ class SetUp:
         return {
             name: one
             for name, one in self.values.items()
-            if type(one) in (int, float, bool) and len(repr(one)) < 10
+            if type(one) is bool or is_typed(one)
             if (key := self._slots[name].key) in mentioned and not _OF_A_PROCESS.fullmatch(key)
         }
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from onward.state.edits import is_typed
 from onward.state.graph import arrays, kinds, older
 from onward.state.graph.census import Census, Change, Moment, Reach
 from onward.state.graph.counters import Counters
@@ -17,6 +18,7 @@ from onward.state.graph.encoding import LARGEST_IN_A_MOMENT, Encoder, Unstorable
 from onward.state.graph.places import Place
 from onward.state.graph.reader import ABSENT, ENTRIES, FIELDS, ITEMS, VALUES, Reader, differing
 from onward.state.graph.scopes import Frames, Locals, Scope
+from onward.state.graph.torch_settings import TorchSettings
 from onward.utils.digests import of as digests_of
 from onward.utils.memory import collector_paused
 
@@ -90,7 +92,7 @@ class Graph:
         """Returns by name what handlers store, and tells the reader so."""
         self.held: Callable[[], Container[Any]] = set
         """Returns the memory that a state dict of unknown layout has."""
-        self._scopes: list[Scope] = []
+        self._scopes: list[Scope] = [self.reader.scopes.setdefault("torch", TorchSettings())]
         self._censuses: dict[str, Census] = {}
         self._restored: dict[tuple[int, str], tuple[Any, list[Any]]] = {}
         """What has come from a checkpoint stays stored, even where this attempt's set-up happens to equal it."""
@@ -191,12 +193,7 @@ class Graph:
         for node in self.survey(NEAR).nodes():
             for part in self.reader.parts(node).keys() & {FIELDS, ENTRIES}:
                 table = self.reader.read(node, part).items()
-                # A time or a draw has more digits than anyone types.
-                typed = {
-                    key: one
-                    for key, one in table
-                    if type(key) is str and type(one) in (int, float) and len(repr(one)) < 10
-                }
+                typed = {key: one for key, one in table if type(key) is str and is_typed(one)}
                 self._began |= {(id(node), part): (node, typed)} if typed else {}
 
     def note_data(self, opening: Census) -> None:
