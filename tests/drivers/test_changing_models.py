@@ -2,6 +2,8 @@
 
 import random
 import re
+import time
+import uuid
 from contextlib import suppress
 
 import pytest
@@ -341,10 +343,11 @@ def test_a_setting_of_torchs_that_the_loop_changes_is_as_it_was_at_each_step(tmp
     assert_exact(tmp_path / "resumed")
 
 
-def with_constants(directory, *, weight=2.0, blend=0.5, interval=100, seed=0, crash=None):
+def with_constants(directory, *, weight=2.0, blend=0.5, interval=100, mode="mixup", scale=1.0, seed=0, crash=None):
     torch.seed() if seed is None else onward.seed(seed)
-    model, state = Network(), onward.State(blend=blend, count=0)
+    model, state = Network(), onward.State(blend=blend, count=0, mode=mode, name=uuid.uuid4().hex, began=time.time())
     model.register_buffer("class_weights", torch.full([6], weight), persistent=True)
+    model.blocks[2].requires_grad_(False).bias.fill_(scale), model.blocks[2].weight.fill_(0.1)
     model.register_buffer("projection", torch.randn(6))
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", growth_interval=interval)
     with onward.Run(
@@ -363,6 +366,8 @@ def with_constants(directory, *, weight=2.0, blend=0.5, interval=100, seed=0, cr
     [
         ({"weight": 3.0}, "model.class_weights has other values"),
         ({"blend": 0.7}, "state['blend'] is now 0.7 (it was 0.5)"),
+        ({"mode": "cutmix"}, "state['mode'] is now 'cutmix' (it was 'mixup')"),
+        ({"scale": 2.0}, "frozen weights have other values, such as model.blocks.2.bias"),
         ({"interval": 200}, "scaler['growth_interval'] is now 200 (it was 100)"),
     ],
 )
@@ -379,6 +384,7 @@ def test_buffers_that_are_drawn_are_taken_for_no_edit(tmp_path, seed):
     assert not with_constants(tmp_path, seed=seed) + with_constants(tmp_path, seed=seed)
 
 
+@pytest.mark.usefixtures("in_tmp_path")
 def test_an_unedited_loop_may_change_torchs_settings(scripts):
     text = """
         USUAL

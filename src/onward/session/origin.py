@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from onward.utils.schema import Schema, stored_as
 
 _SAMPLED = 1024
 _RECORDS = 64
+_WORDS = re.compile(r"[A-Za-z_ -]{1,32}")
 
 
 def _sample(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
@@ -40,16 +42,23 @@ def sample_weights(tracked: Tracked) -> dict[str, str]:
     return _sample(tracked.parameters())
 
 
+def _is_a_setting(value: Any) -> bool:
+    """Tells whether someone may have typed it. An id or a time is tracked so that it stays."""
+    if type(value) is str:
+        return bool(_WORDS.fullmatch(value))
+    return value is None or type(value) is bool or is_typed(value)
+
+
 def constants_of(tracked: Tracked) -> dict[str, Any]:
-    """Returns what loading overwrites though it may be a setting: digests of buffers, and state dicts' numbers."""
+    """Returns what loading overwrites though it may be a setting. For a tensor that is a digest, in a list."""
     buffers = {name: one for module in tracked.modules for name, one, learnt in module.weights() if not learnt}
-    numbers: dict[str, Any] = {}
+    found: dict[str, Any] = {}
     for handler in tracked.handlers.values():
         if handler in tracked.opaque or handler.kind in ("state", "scaler"):
             for place, one in itertools.islice(pytree.leaves(handler.state(), handler.name), _RECORDS):
-                numbers |= {place: one} if type(one) is bool or is_typed(one) else {}
+                found |= {place: one} if _is_a_setting(one) else {}
                 buffers |= {place: one} if isinstance(one, torch.Tensor) and not one.requires_grad else {}
-    return _sample(buffers) | numbers
+    return {name: [digest] for name, digest in _sample(buffers).items()} | found
 
 
 def describe_data(dataset: Any) -> dict[str, Any]:

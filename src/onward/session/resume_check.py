@@ -178,10 +178,10 @@ class ResumeCheck:
         """
         held, seeded = origins.constants_of(self._tracked), first.draws == now.draws
         changes = [
-            f"{name} has other values" if isinstance(one, str) else str(edits.Edit(name, then, one))
+            f"{name} has other values" if isinstance(one, list) else str(edits.Edit(name, then, one))
             for name, one in now.constants.items()
-            if (then := first.constants.get(name, one)) != one and held.get(name) == then
-            if seeded or not isinstance(one, str)
+            if one != (then := first.constants.get(name, one)) == held.get(name, one)
+            if seeded or not isinstance(one, list)
         ]
         if changes and not self._restarted and not self._own_checkpoints(now):
             self._differences += changes if seeded else []
@@ -221,6 +221,9 @@ class ResumeCheck:
         if is_other and seeded and "model" not in self._accept:
             self._differences.append(f"the starting weights are others, as in {unlike[0]}")
             return "", "" if self._finished else f"{unlike[0]} has other values, among others"
+        if seeded and not loaded_own and fixed.keys() & unlike and "model" not in self._accept:
+            self._differences.append(frozen)
+            return "", frozen
         return "", frozen if other_base and not self._restarted else ""
 
     def note_lower_goal(self, goal: int, reached: int, unit: str) -> None:
