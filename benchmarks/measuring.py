@@ -10,7 +10,9 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
+from onward.checkpoint import save_policy
 from onward.recipes.common import keep_freed_memory
 
 FORK = multiprocessing.get_context("fork")
@@ -39,6 +41,12 @@ def in_turns(rounds, **contenders):
     warm_up, rounds = sized((1, rounds), (0, 1))
     times = [{name: contender() for name, contender in contenders.items()} for _ in range(warm_up + rounds)]
     return {name: [one[name] for one in times[warm_up:]] for name in contenders}
+
+
+def cadence_among(contenders):
+    """Checkpoints go by the clock, which runs on in the others' turns. This gives a step its usual share of them."""
+    shortest, share = save_policy._SHORTEST * contenders, save_policy._SHARE_OF_TIME / contenders
+    return mock.patch.multiple(save_policy, _SHORTEST=shortest, _SHARE_OF_TIME=share)
 
 
 def _move_to_first_core():
@@ -80,7 +88,7 @@ def loops_in_turns(rounds, steps, *, turn=1, whole=False, **loops):
     With `whole`, each loop ends after that many rounds, and a last figure is the time of its end.
     """
     steps, turn = (steps, turn) if whole else sized((steps, turn), (1, 1))
-    with ExitStack() as stack:
+    with cadence_among(len(loops)), ExitStack() as stack:
 
         def contender(loop):
             took, folder = FORK.RawValue("d"), stack.enter_context(TemporaryDirectory())

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from measuring import in_turns, seconds, show, sized
+from measuring import cadence_among, in_turns, seconds, show, sized
 from step_cost import DeepJob, Job, needed_calls
 from torch.distributed.fsdp import fully_shard
 
@@ -70,7 +70,8 @@ def _compare(title, job, turn, folder, *, sharded=False, unvoted=False):
             )
         contenders = {name: partial(timed, onward.ignore(steps)) for name, steps in loops.items()}
         contenders |= {"unvoted": partial(_without_votes, timed, ours)} if unvoted else {}
-        times = in_turns(60 * turns, **contenders)
+        with cadence_among(len(contenders)):
+            times = in_turns(60 * turns, **contenders)
     times = {
         name: [statistics.mean(own[n : n + turns]) for n in range(0, len(own), turns)] for name, own in times.items()
     }
