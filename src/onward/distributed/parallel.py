@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import math
-import operator
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,8 +15,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from onward.distributed.comm import Communicator
-
-_learns = operator.attrgetter("requires_grad")
 
 
 class Parallel:
@@ -31,8 +28,6 @@ class Parallel:
         self._entered: list[Any] = []
         self._order: list[Any] = []
         self._reduced: list[tuple[Any, list[torch.Tensor]]] = []
-        self._compared: tuple[list[torch.Tensor] | None, list[torch.Tensor], bool] = None, [], False
-        """A list of parameters that never changes, those in it that DDP leaves out, and whether it has all of DDP's."""
         self._rigid = False
         self._hooks: list[Any] = []
         self._own_group: Any = None
@@ -131,17 +126,12 @@ class Parallel:
         if len(self.replicated_modules) != 1 or not self._reduced or self.sharded or self._synced_norms:
             return False
         wrapper, reduced = self._reduced[0]
-        if parameters is not self._compared[0]:
-            held, ids = set(map(id, parameters)), set(map(id, reduced))
-            self._compared = parameters, [one for one in parameters if id(one) not in ids], ids <= held
-        _, others, has_all = self._compared
         return (
-            has_all
-            and wrapper.require_backward_grad_sync
+            wrapper.require_backward_grad_sync
             and not (wrapper._comm_hooks or wrapper._delay_all_reduce_params)
             and wrapper.process_group.size() == self._comm.world
-            and all(map(_learns, reduced))
-            and not any(map(_learns, others))
+            and all(one.requires_grad for one in reduced)
+            and {id(one) for one in parameters if one.requires_grad} == set(map(id, reduced))
         )
 
     @property

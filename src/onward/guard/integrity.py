@@ -106,19 +106,15 @@ class Integrity:
         suspects = units.some(odd if 2 * count > len(states) else machines, 3)
         return self._judge(step, True, names, what, suspects, states if devices.repeat_exactly() else names)
 
-    @staticmethod
-    def _held_by(optimizer: OptimizerHandler) -> list[torch.Tensor]:
-        return parameters_in(optimizer.target)
-
     def note_update(self, optimizer: OptimizerHandler, step: int) -> None:
-        self._after_update[optimizer.name] = step, self._digests(self._held_by(optimizer), "rest")
+        self._after_update[optimizer.name] = step, self._digests(parameters_in(optimizer.target), "rest")
 
     def rested(self, optimizer: OptimizerHandler, step: int) -> bool:
         """Tells whether the weights are as the last step's update left them. Reports a divergence if not."""
         noted_at, before = self._after_update.pop(optimizer.name, (None, {}))
         if noted_at != step - 1:
             return True
-        now = self._digests(self._held_by(optimizer), "rest")
+        now = self._digests(parameters_in(optimizer.target), "rest")
         own = [name for name, digest in before.items() if now.get(name, digest) != digest]
         self._checks += 1
         found = self._comm.all_gather((own, machine_of(self._ranks.comm))) if self._comm.any(bool(own)) else []

@@ -26,7 +26,8 @@ _RECORDS = 64
 _WORDS = re.compile(r"[A-Za-z_ -]{1,32}")
 
 
-def _sample(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+def sample(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Digests a thousand elements of each, which tells two models apart at no cost."""
     found = {}
     for name, one in tensors.items():
         with suppress(RuntimeError):
@@ -35,11 +36,6 @@ def _sample(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
                 flat = [part.detach().reshape(-1) for part in parts]
                 found[name] = digests.of([part[:: part.numel() // _SAMPLED | 1] for part in flat])[:8]
     return found
-
-
-def sample_weights(tracked: Tracked) -> dict[str, str]:
-    """Digests a thousand elements of each parameter, which tells two models apart at no cost."""
-    return _sample(tracked.parameters())
 
 
 def _is_a_setting(value: Any) -> bool:
@@ -58,7 +54,7 @@ def constants_of(tracked: Tracked) -> dict[str, Any]:
             for place, one in itertools.islice(pytree.leaves(handler.state(), handler.name), _RECORDS):
                 found |= {place: one} if _is_a_setting(one) else {}
                 buffers |= {place: one} if isinstance(one, torch.Tensor) and not one.requires_grad else {}
-    return {name: [digest] for name, digest in _sample(buffers).items()} | found
+    return {name: [digest] for name, digest in sample(buffers).items()} | found
 
 
 def describe_data(dataset: Any) -> dict[str, Any]:
@@ -93,7 +89,7 @@ class Origin(Schema):
         layers = (layer for module in tracked.modules for layer in module.target.modules())
         names = {name for layer in layers if isinstance(name := vars(layer).get("name_or_path"), str) and name}
         return cls(
-            dict(settings), list(map(describe_data, datasets)), sample_weights(tracked) if weights else {},
+            dict(settings), list(map(describe_data, datasets)), sample(tracked.parameters()) if weights else {},
             sorted(names), digests.of(torch.get_rng_state()), constants_of(tracked) if weights else {},
         )  # fmt: skip
 

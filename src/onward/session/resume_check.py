@@ -200,7 +200,7 @@ class ResumeCheck:
         """Returns what shows another base for certain, and else what may also come of a script with no seed."""
         if not (unlike := [name for name, one in first.weights.items() if now.weights.get(name, one) != one]):
             return "", ""
-        trained, parameters = origins.sample_weights(self._tracked), self._tracked.parameters()
+        trained = origins.sample(parameters := self._tracked.parameters())
         loaded_own = self._own_checkpoints(now)
         sizes = {name: one.numel() for name, one in parameters.items() if name in trained}
         fixed = {

@@ -20,6 +20,10 @@ Place = tuple[str, str]
 """A layer's name, and a parameter's in it."""
 
 
+def _layers_in(walks: list[Layers]) -> dict[str, torch.nn.Module]:
+    return {name: layer for walk in walks for name, layer in walk.named}
+
+
 def _parameters_by_place(walks: list[Layers]) -> dict[Place, torch.Tensor]:
     named = (item for walk in walks for item in walk.named)
     return {(name, field): one for name, layer in named for field, one in layer._parameters.items() if one is not None}
@@ -43,7 +47,7 @@ class Structure:
         self._modules, self._optimizers = modules, optimizers
         self._walks = self._walk()
         self._first = self._read(self._walks)
-        self._layers = {name: layer for walk in self._walks for name, layer in walk.named}
+        self._layers = _layers_in(self._walks)
         self._parameters = _parameters_by_place(self._walks)
         self._places = _first_places(self._parameters)
 
@@ -75,7 +79,7 @@ class Structure:
 
     def replaced(self) -> list[str]:
         """Returns the layers that are other objects than at first."""
-        layers = {name: layer for walk in self._walk() for name, layer in walk.named}
+        layers = _layers_in(self._walk())
         return [name for name, layer in layers.items() if self._layers.get(name, layer) is not layer]
 
     def _rewired(self, walks: list[Layers]) -> dict[str, str]:
